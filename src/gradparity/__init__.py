@@ -1,0 +1,21 @@
+"""Tells whether a distributed PyTorch set-up trains exactly like the plain model."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+if _TYPE_CHECKING:
+    from gradparity._public import *  # noqa: F403
+else:
+    # Names load on first use: pytest imports this package for its plugin in every project that
+    # has it installed, and must not pay for torch there.
+    def __getattr__(name: str) -> object:
+        if name == "__all__" or not name.startswith("_"):
+            public = _import_module("gradparity._public")
+            if name == "__all__" or name in public.__all__:
+                return getattr(public, name)
+        raise AttributeError(f"module 'gradparity' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*_import_module("gradparity._public").__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Checks the arguments, joins the parts and raises."""

@@ -1,0 +1,1 @@
+"""Records, errors and compatibility: the layer that everything else may import."""

@@ -1,0 +1,1 @@
+"""Every private or version-dependent torch name, one module for each subject."""

@@ -1,0 +1,1 @@
+"""Starts ranks, carries their messages and watches them."""

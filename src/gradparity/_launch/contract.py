@@ -1,0 +1,72 @@
+"""What the layers above know about a launcher, wherever its ranks run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from gradparity._base.mesh import Context, Layout
+from gradparity._base.options import Options
+
+Program = Callable[[Context, Mapping[str, Any], Any], Iterator[Any]]
+"""`program(ctx, arguments, payload)`: a generator that runs on each rank and yields messages.
+
+All ranks yield equally many. A message is any picklable value. Its tensors may be live and on any
+device: they are copied out before the generator resumes.
+"""
+
+
+class Monitor(Protocol):
+    """Follows the ranks through files in the run's private folder, to explain a hang or a death."""
+
+    def on_rank(self, folder: Path, rank: int) -> AbstractContextManager[Any]:
+        """Entered on each rank around its program."""
+
+    def deadlock(self, folder: Path) -> str | None:
+        """Proof that the ranks cannot go on, if there is any. Polled while the caller waits."""
+
+    def describe(self, folder: Path) -> str:
+        """What each rank was doing, for a `WorkerError`; empty if there is nothing to say."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """The ranks that are wanted, and the user's arguments by name, which each rank gets."""
+
+    layout: Layout
+    device: Literal["cpu", "cuda"]
+    options: Options
+    arguments: Mapping[str, Any]
+    monitor: Monitor | None = None
+
+
+class Ranks(Protocol):
+    """Running ranks. They go on while the caller judges, but only a little way ahead."""
+
+    def gather(self) -> list[Any]:
+        """The next message of every rank, by rank, or `WorkerError`.
+
+        Tensors arrive on the CPU and must not be written to. Equal large tensors of one round
+        cross once, and arrive as one object.
+        """
+
+    def finish(self) -> None:
+        """Waits until every program has returned, or raises `WorkerError`."""
+
+
+class Launcher(Protocol):
+    """Runs the programs of one job, one after the other, each on fresh ranks where it can."""
+
+    @property
+    def threads(self) -> int:
+        """How many threads torch uses on each rank."""
+
+    @property
+    def notes(self) -> Sequence[str]:
+        """What a report should say about how the ranks ran."""
+
+    def start(self, program: Program, payloads: Sequence[Any]) -> AbstractContextManager[Ranks]:
+        """Returns without waiting for the ranks. Leaving the block stops them wherever they are."""

@@ -1,0 +1,3 @@
+"""Hooks that record sharding, collectives and memory."""
+
+__all__: list[str] = []

@@ -1,0 +1,1 @@
+"""How wrapped and sharded models map to plain named tensors."""

@@ -1,0 +1,1 @@
+"""One training step, run by the ranks and replayed by the reference."""
