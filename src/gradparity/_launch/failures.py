@@ -1,0 +1,101 @@
+"""Words what happened to a rank that raised, died or hung."""
+
+from __future__ import annotations
+
+import os
+import signal
+import textwrap
+import time
+import traceback
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+_LAUNCHER = os.path.join(os.path.dirname(__file__), "")
+_LONGEST_STACK = 25
+
+
+class Failure(NamedTuple):
+    """An exception on a rank, as text: the exception itself may not survive pickling."""
+
+    when: float
+    rank: int
+    headline: str
+    trace: str
+
+    @classmethod
+    def of(cls, error: BaseException, rank: int) -> Failure:
+        when, frames = time.time(), error.__traceback__
+        while frames and frames.tb_next and _is_ours(frames.tb_frame.f_code.co_filename):
+            frames = frames.tb_next
+        trace = "".join(traceback.format_exception(type(error), error, frames))
+        if isinstance(error, SystemExit):
+            return cls(when, rank, f"called sys.exit({error.code!r})", trace)
+        summary = next(iter(traceback.format_exception_only(error)), "").strip()
+        return cls(when, rank, f"raised {summary.splitlines()[0][:200]}", trace)
+
+    def __str__(self) -> str:
+        return f"Rank {self.rank} {self.headline}\n\n{self.trace.rstrip()}"
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code} before it had finished."
+    try:
+        name = signal.Signals(-code).name
+    except ValueError:
+        name = f"signal {-code}"
+    if name == "SIGKILL":
+        return "was killed by SIGKILL. If nobody sent it, the system ran out of memory."
+    return f"was killed by {name}."
+
+
+def describe_timeout(seconds: float, waiting_for: Iterable[int]) -> str:
+    return (
+        f"Timed out: no progress for {seconds:g} s, waiting for {name_ranks(waiting_for)}. If the "
+        "ranks are slow rather than hung, raise Options(timeout=...)."
+    )
+
+
+def describe_stacks(stacks: Mapping[int, str]) -> str:
+    """Each distinct stack once, innermost call first, with the ranks that are in it."""
+    ranks_in: dict[str, list[int]] = {}
+    for rank, stack in stacks.items():
+        if trimmed := _trim(stack):
+            ranks_in.setdefault(trimmed, []).append(rank)
+    return "\n\n".join(
+        f"Stack of {name_ranks(ranks)} (most recent call first):\n{stack}"
+        for stack, ranks in ranks_in.items()
+    )
+
+
+def describe_output(rank: int, text: str) -> str:
+    return f"Rank {rank} last wrote:\n{textwrap.indent(text, '  ')}" if text else ""
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    listed = [str(rank) for rank in ranks]
+    return f"rank{'s' if len(listed) > 1 else ''} {', '.join(listed)}"
+
+
+def paragraphs(*parts: str) -> str:
+    return "\n\n".join(part for part in parts if part)
+
+
+def _is_ours(file: str) -> bool:
+    return file.startswith(_LAUNCHER)
+
+
+def _trim(dump: str) -> str:
+    """Keeps of faulthandler's dump each thread's frames, down to where the launcher called it."""
+    threads = []
+    for block in dump.split("\n\n"):
+        frames = [line for line in block.splitlines() if line.startswith('  File "')]
+        ours = [i for i, line in enumerate(frames) if _is_ours(line.removeprefix('  File "'))]
+        if ours == [0] or not frames:
+            continue
+        kept = frames[: ours[0]] if ours else frames
+        if len(kept) > _LONGEST_STACK:
+            kept = [*kept[: _LONGEST_STACK - 8], "  ...", *kept[-8:]]
+        threads.append("\n".join(kept))
+    # faulthandler lists the main thread last.
+    return "\n  In another thread:\n".join(thread for thread in reversed(threads) if thread)

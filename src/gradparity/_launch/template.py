@@ -1,0 +1,204 @@
+"""The template: a process that only imports, and forks a fresh rank on request.
+
+Each request brings a socket of its own, which lasts as long as the rank is wanted. So requests from
+several threads, or one that Ctrl-C cut short, cannot get each other's replies, and a caller that
+dies closes them all.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+from gradparity._launch import folders, wire
+from gradparity._launch.preloading import ALWAYS
+from gradparity._launch.processes import kill_group, python_command, run_rank
+
+KILL = b"k"
+_PR_SET_PDEATHSIG = 1
+# jemalloc, which Arrow brings along, restarts its own threads after a fork.
+_FORK_SAFE_THREADS = ("jemalloc_bg_thd",)
+
+
+class Request(NamedTuple):
+    """Follows the descriptors of the rank's channel, stdout and stderr."""
+
+    modules: list[str]
+    path: list[str]
+    folders: list[str]
+
+
+class Started(NamedTuple):
+    """The first reply; the second is the exit code. `spoiler` is an import that ruled out fork."""
+
+    pid: int
+    spoiler: str | None
+
+
+@dataclass
+class _Child:
+    pid: int
+    folders: list[str]
+    running: bool = True
+
+
+def main(control: int, caller: int) -> None:
+    _Template(socket.socket(fileno=control), caller).serve()
+
+
+class _Template:
+    def __init__(self, control: socket.socket, caller: int) -> None:
+        self._control: socket.socket | None = control
+        self._caller = caller
+        self._children: dict[socket.socket, _Child] = {}
+        self._spoiler: str | None = None
+        self._exits, self._exit_signal = socket.socketpair()
+        self._exit_signal.setblocking(False)
+        signal.set_wakeup_fd(self._exit_signal.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+
+    def serve(self) -> None:
+        gc.disable()
+        for name in ALWAYS:
+            import_module(name)
+            self._inspect(name)
+        # A process that the caller forked may keep the sockets open after the caller's death.
+        while (self._control or self._children) and os.getppid() == self._caller:
+            for ready in self._wait():
+                if ready is self._exits:
+                    ready.recv(4096)
+                elif ready is self._control:
+                    self._accept(ready)
+                else:
+                    self._obey(ready)
+            self._report_exits()
+        for status in tuple(self._children):
+            self._forget(status)
+
+    def _sockets(self) -> list[socket.socket]:
+        return [self._exits, *self._children, *([self._control] if self._control else [])]
+
+    def _wait(self) -> list[socket.socket]:
+        return select.select(self._sockets(), [], [], 1.0)[0]
+
+    def _accept(self, control: socket.socket) -> None:
+        _, descriptors, _, _ = socket.recv_fds(control, 1, 4)
+        if not descriptors:
+            control.close()
+            self._control = None
+            return
+        status, ends = socket.socket(fileno=descriptors[0]), descriptors[1:]
+        status.setblocking(True)
+        with suppress(ConnectionError):
+            if ends:
+                self._start(status, wire.receive(status), ends)
+            else:
+                wire.send(status, None)  # The caller only asks whether this process is alive.
+        for end in ends:
+            os.close(end)
+        if status not in self._children:
+            status.close()
+
+    def _start(self, status: socket.socket, request: Request, ends: list[int]) -> None:
+        sys.path[:] = request.path
+        self._preload(request.modules)
+        # A collection in a rank would otherwise visit, and so copy, every page of the imports.
+        gc.freeze()
+        template, pid = os.getpid(), os.fork()
+        if pid == 0:
+            status.close()
+            self._become_rank(template, *ends)
+        with suppress(OSError):  # Both sides set it, since either may run first.
+            os.setpgid(pid, pid)
+        self._children[status] = _Child(pid, request.folders)
+        wire.send(status, Started(pid, self._spoiler))
+
+    def _preload(self, modules: list[str]) -> None:
+        for name in modules:
+            if name not in sys.modules and self._spoiler is None:
+                # A rank that needs the module will meet the same error, and report it.
+                with suppress(Exception):
+                    import_module(name)
+                self._inspect(name)
+
+    def _inspect(self, imported: str) -> None:
+        """A fork lacks its parent's other threads, and cannot use a CUDA that the parent began."""
+        cuda = sys.modules["torch"].cuda
+        if self._spoiler is None and (cuda.is_initialized() or _count_threads() > 1):
+            self._spoiler = imported
+
+    def _become_rank(self, template: int, channel: int, stdout: int, stderr: int) -> NoReturn:
+        try:
+            os.setpgid(0, 0)
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            if os.getppid() == template:
+                self._shed_template(stdout, stderr)
+                if self._spoiler is not None:
+                    os.set_inheritable(channel, True)
+                    command = python_command(run_rank.__module__, run_rank.__name__, channel)
+                    os.execv(command[0], command)
+                run_rank(channel)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
+
+    def _shed_template(self, stdout: int, stderr: int) -> None:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for inherited in (*self._sockets(), self._exit_signal):
+            inherited.close()
+        for source, target in ((stdout, 1), (stderr, 2)):
+            os.dup2(source, target)
+            os.close(source)
+        gc.enable()
+
+    def _obey(self, status: socket.socket) -> None:
+        with suppress(ConnectionError):
+            if status.recv(1) == KILL:
+                if self._children[status].running:
+                    kill_group(self._children[status].pid)
+                return
+        self._forget(status)
+
+    def _report_exits(self) -> None:
+        for status, child in self._children.items():
+            # Not reaped yet, so that its id still names its group and no one else's.
+            if child.running and os.waitid(
+                os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT
+            ):
+                with suppress(ConnectionError):
+                    wire.send(status, _reap(child))
+
+    def _forget(self, status: socket.socket) -> None:
+        child = self._children.pop(status)
+        status.close()
+        if child.running:
+            _reap(child)
+        if all(other.folders != child.folders for other in self._children.values()):
+            folders.remove(child.folders)
+
+
+def _reap(child: _Child) -> int:
+    kill_group(child.pid)
+    child.running = False
+    return os.waitstatus_to_exitcode(os.waitpid(child.pid, 0)[1])
+
+
+def _count_threads() -> int:
+    count = 0
+    for task in Path("/proc/self/task").iterdir():
+        with suppress(OSError):
+            count += (task / "comm").read_text().strip() not in _FORK_SAFE_THREADS
+    return count
