@@ -1,0 +1,121 @@
+"""A file for each rank with its launches and waits, which outlives a hang or an abort."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gradparity._base.compat import frames
+from gradparity._base.events import Issued
+from gradparity._probes import stack
+from gradparity._probes.traffic import TRAFFIC, Launch, Listener
+
+
+@dataclass
+class Entry:
+    issued: Issued
+    on_cpu: bool
+    needed: bool  # the rank cannot finish unless this completes
+    blocking: bool = False  # the rank can issue nothing until this completes
+    launching: bool = True
+    waiting: bool = False
+    returned: bool = False
+
+
+@dataclass
+class Journal:
+    """One rank's file, as read so far. `entries` are in the order of launch."""
+
+    entries: dict[int, Entry] = field(default_factory=dict)
+    finished: bool = False
+    alone: bool = False  # no other thread is there to issue more
+    length: int = 0
+
+    def catch_up(self, path: Path) -> bool:
+        """Reads what was added, and says whether there was any."""
+        with path.open("rb") as file:
+            file.seek(self.length)
+            lines = [line for line in file if line.endswith(b"\n")]
+        for line in lines:
+            self.length += len(line)
+            self._apply(*json.loads(line))
+        return bool(lines)
+
+    def _apply(self, what: str, index: int, *details: Any) -> None:
+        if what == "launching":
+            fields, on_cpu, needed = details
+            issued = Issued(*(tuple(each) if isinstance(each, list) else each for each in fields))
+            self.entries[index] = Entry(issued, on_cpu, needed)
+        elif what == "finished":
+            self.finished, self.alone = True, details[0]
+        elif what == "refused":
+            self.entries.pop(index, None)
+        elif entry := self.entries.get(index):
+            self._advance(entry, what, details)
+
+    def _advance(self, entry: Entry, what: str, details: tuple[Any, ...]) -> None:
+        entry.launching, entry.waiting = False, what == "waiting"
+        if what == "waiting":
+            timed, self.alone = details
+            entry.needed, entry.blocking = not timed, entry.on_cpu and not timed
+        elif what == "waited":
+            # On CUDA the wait has only been handed to the stream, and is still to come.
+            entry.returned, entry.blocking = True, False
+            entry.needed = entry.needed and not entry.on_cpu
+
+
+def journal_paths(folder: Path) -> dict[int, Path]:
+    paths = folder.glob("collectives-*.jsonl")
+    return dict(sorted((int(path.stem.rpartition("-")[2]), path) for path in paths))
+
+
+@contextmanager
+def keep_journal(folder: Path, rank: int) -> Iterator[None]:
+    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+    descriptor = os.open(folder / f"collectives-{rank}.jsonl", flags, 0o600)
+    try:
+        writer = _Writer(descriptor)
+        with TRAFFIC.listening(writer):
+            yield
+        writer.finished()
+    finally:
+        os.close(descriptor)
+
+
+class _Writer(Listener):
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._known_threads = set(threading.enumerate())
+
+    def launching(self, launch: Launch) -> None:
+        needed = stack.is_awaited_unseen()
+        self._write("launching", launch.index, launch.issued, launch.on_cpu, needed)
+
+    def launched(self, launch: Launch) -> None:
+        self._write("launched", launch.index)
+
+    def refused(self, launch: Launch) -> None:
+        self._write("refused", launch.index)
+
+    def waiting(self, launch: Launch, timed: bool) -> None:
+        self._write("waiting", launch.index, timed, self._is_alone())
+
+    def waited(self, launch: Launch) -> None:
+        self._write("waited", launch.index)
+
+    def finished(self) -> None:
+        self._write("finished", -1, self._is_alone())
+
+    def _is_alone(self) -> bool:
+        if frames.is_foreign(threading.current_thread()):
+            return False
+        return all(map(frames.is_foreign, set(threading.enumerate()) - self._known_threads))
+
+    def _write(self, *record: object) -> None:
+        os.write(self._descriptor, json.dumps(record).encode() + b"\n")
