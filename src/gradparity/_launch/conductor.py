@@ -6,15 +6,22 @@ from typing import TypeVar
 import torch.distributed as dist
 
 from gradparity._launch.contract import Job, Launcher
+from gradparity._launch.in_place import conduct_in_place
 from gradparity._launch.local import LocalLauncher
 
 T = TypeVar("T")
 
 
 def conduct(job: Job, work: Callable[[Launcher], T]) -> T:
-    """Returns `work(launcher)`."""
+    """Returns `work(launcher)`.
+
+    Where the caller is a rank of a process group, the job runs on that group: only rank 0 calls
+    `work`, and every rank gets its result or its exception.
+    """
     __tracebackhide__ = True
-    return work(LocalLauncher(job))
+    if default_world_size() is None:
+        return work(LocalLauncher(job))
+    return conduct_in_place(job, work)
 
 
 def default_world_size() -> int | None:

@@ -10,7 +10,11 @@ import traceback
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-_LAUNCHER = os.path.join(os.path.dirname(__file__), "")
+START_UP_SECONDS = 120.0
+"""The least that imports and joining the group may take, however short the time-out is."""
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_LAUNCHER = tuple(os.path.join(_PACKAGE, folder, "") for folder in ("_launch", "_api"))
 _LONGEST_STACK = 25
 
 
@@ -29,9 +33,9 @@ class Failure(NamedTuple):
             frames = frames.tb_next
         trace = "".join(traceback.format_exception(type(error), error, frames))
         if isinstance(error, SystemExit):
-            return cls(when, rank, f"called sys.exit({error.code!r})", trace)
-        summary = next(iter(traceback.format_exception_only(error)), "").strip()
-        return cls(when, rank, f"raised {summary.splitlines()[0][:200]}", trace)
+            return cls(when, rank, f"called sys.exit({error.code!r}).", trace)
+        summary = "".join(traceback.format_exception_only(error)).strip().partition("\n")[0]
+        return cls(when, rank, f"raised {summary[:200]}", trace)
 
     def __str__(self) -> str:
         return f"Rank {self.rank} {self.headline}\n\n{self.trace.rstrip()}"
@@ -91,8 +95,6 @@ def _trim(dump: str) -> str:
     for block in dump.split("\n\n"):
         frames = [line for line in block.splitlines() if line.startswith('  File "')]
         ours = [i for i, line in enumerate(frames) if _is_ours(line.removeprefix('  File "'))]
-        if ours == [0] or not frames:
-            continue
         kept = frames[: ours[0]] if ours else frames
         if len(kept) > _LONGEST_STACK:
             kept = [*kept[: _LONGEST_STACK - 8], "  ...", *kept[-8:]]

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import io
+import marshal
 import pickle
 import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import cloudpickle
 
@@ -18,12 +20,18 @@ from gradparity._launch.sources import Sources, module_of
 # cloudpickle's list of the modules that go by value is global.
 _by_value_lock = threading.RLock()
 
+# The classes in the arguments, by their id in the caller. A class that came back by value would
+# overwrite the methods of the caller's own with copies that no longer see their module's globals.
+_lent: WeakValueDictionary[int, type] = WeakValueDictionary()
+_borrowed: WeakKeyDictionary[type, int] = WeakKeyDictionary()
+
 
 class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sends by value the code that a rank could not import, or would import in another version."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=5)
+        self.classes: dict[int, type] = {}
         self._sources = Sources()
         self._registered: list[ModuleType] = []
 
@@ -36,6 +44,13 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
                     cloudpickle.unregister_pickle_by_value(self._registered.pop())
 
     def reducer_override(self, value: object) -> Any:
+        if isinstance(value, CodeType):
+            # cloudpickle drops the file name, without which a rank's traceback has no source.
+            return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, type):
+            if value in _borrowed:
+                return _find_lent, (_borrowed[value],)
+            self.classes[id(value)] = value
         if isinstance(value, type | FunctionType | ModuleType):
             self._choose_route(module_of(value))
         return super().reducer_override(value)
@@ -55,12 +70,16 @@ def dump_arguments(arguments: Mapping[str, Any]) -> bytes:
 
     They share one memo, so an object that two arguments close over is one object on the ranks too.
     """
+    __tracebackhide__ = True
     file = io.BytesIO()
     pickler = CodePickler(file)
     pickler.dump(list(arguments))
     for name, value in arguments.items():
         with naming_unpicklable(name):
             pickler.dump(value)
+    lent = {key: kind for key, kind in pickler.classes.items() if kind.__module__ != "builtins"}
+    _lent.update(lent)
+    pickler.dump(lent)
     return file.getvalue()
 
 
@@ -75,11 +94,18 @@ def load_arguments(data: bytes) -> dict[str, Any]:
                 f"{name} could not be rebuilt on the rank. Whatever it refers to must be "
                 "importable in a new process, or be created inside the function."
             ) from error
+    for key, kind in unpickler.load().items():
+        _lent[key], _borrowed[kind] = kind, key
     return arguments
+
+
+def _find_lent(key: int) -> type:
+    return _lent[key]
 
 
 @contextmanager
 def naming_unpicklable(argument: str) -> Iterator[None]:
+    __tracebackhide__ = True
     try:
         yield
     except Exception as error:

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
+from gradparity._base.compat.process import file_store
 from gradparity._base.mesh import Context
 from gradparity._launch import wire
 from gradparity._launch.failures import Failure
@@ -90,7 +91,7 @@ def _join_group(order: Order) -> Context:
         # DeviceMesh picks a GPU by its own rule unless CUDA is initialised.
         torch.cuda.init()
     # Unlike a TCPStore, a file needs no port and no name look-up, and other users cannot reach it.
-    store = dist.FileStore(str(order.folders.run / "store"), layout.world_size)
+    store = file_store(str(order.folders.run / "store"), layout.world_size)
     store.set_timeout(_GROUP_TIMEOUT)
     dist.init_process_group(
         order.backend, store=store, rank=rank, world_size=layout.world_size, timeout=_GROUP_TIMEOUT

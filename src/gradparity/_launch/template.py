@@ -73,9 +73,12 @@ class _Template:
         for name in ALWAYS:
             import_module(name)
             self._inspect(name)
-        # A process that the caller forked may keep the sockets open after the caller's death.
-        while (self._control or self._children) and os.getppid() == self._caller:
-            for ready in self._wait():
+        while self._control or self._children:
+            readable = select.select(self._sockets(), [], [], 1.0)[0]
+            # A process that the caller forked may keep the sockets open after the caller's death.
+            if not readable and os.getppid() != self._caller:
+                break
+            for ready in readable:
                 if ready is self._exits:
                     ready.recv(4096)
                 elif ready is self._control:
@@ -88,9 +91,6 @@ class _Template:
 
     def _sockets(self) -> list[socket.socket]:
         return [self._exits, *self._children, *([self._control] if self._control else [])]
-
-    def _wait(self) -> list[socket.socket]:
-        return select.select(self._sockets(), [], [], 1.0)[0]
 
     def _accept(self, control: socket.socket) -> None:
         _, descriptors, _, _ = socket.recv_fds(control, 1, 4)

@@ -17,9 +17,6 @@ from gradparity._launch.parcels import unpack
 from gradparity._launch.processes import Ends, Process
 from gradparity._launch.shipping import collect
 
-START_UP_SECONDS = 120.0
-"""The least that imports and joining the group may take, however short the time-out is."""
-
 _POLL_SECONDS = 0.1
 # How long a failure that lies ahead is held back, for the other ranks to complete the round.
 _STRAGGLER_SECONDS = 5.0
@@ -92,7 +89,7 @@ class WatchedRanks:
                 raise self._error(self._first_failure())
             return
         if not all(link.is_ready for link in self._links):
-            timeout = max(timeout, START_UP_SECONDS)
+            timeout = max(timeout, failures.START_UP_SECONDS)
         elif monitor and idle > _POLL_SECONDS and (proof := monitor.deadlock(self._folders.run)):
             raise self._error(f"The ranks cannot go on. {proof}", self._stacks())
         if idle > timeout:

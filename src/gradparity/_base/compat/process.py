@@ -1,4 +1,4 @@
-"""torch's process-wide flags, and the store behind the default process group."""
+"""torch's process-wide flags, and the stores behind process groups."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -46,8 +46,15 @@ def write_flags(values: Mapping[str, Any]) -> None:
             write(values[name])
 
 
-def default_store() -> dist.Store:
-    store: dist.Store = dist.distributed_c10d._get_default_store()
+def file_store(path: str, world_size: int) -> Any:
+    return dist.FileStore(path, world_size)  # type: ignore[attr-defined]
+
+
+def connect_to_default_store() -> Any:
+    """A connection of its own where possible: a `get` on the shared one blocks its other users."""
+    store: Any = dist.distributed_c10d._get_default_store()
+    with suppress(RuntimeError, AttributeError):  # A store written in Python need not offer it.
+        return store.clone()
     return store
 
 
