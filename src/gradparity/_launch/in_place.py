@@ -18,7 +18,7 @@ from gradparity._launch.failures import Failure
 from gradparity._launch.mailbox import Mailbox, from_bytes, polling, to_bytes
 from gradparity._launch.parcels import as_copy, pack, unpack
 from gradparity._launch.performer import Performer, Reply, is_blocked
-from gradparity._launch.pickling import naming_unpicklable
+from gradparity._launch.pickling import unpicklable
 from gradparity._launch.shipping import Shipment, collect, ship
 
 T = TypeVar("T")
@@ -71,8 +71,10 @@ class _Leader:
     @contextmanager
     def start(self, program: Program, payloads: Sequence[Any]) -> Iterator[Ranks]:
         __tracebackhide__ = True
-        with naming_unpicklable("inputs"):
+        try:
             tasks = [_seal((program, payload)) for payload in payloads]
+        except Exception as error:
+            raise unpicklable("inputs", error) from None
         for rank in self._followers:
             self._mailbox.send(rank, ("start", tasks[rank]))
         self._performer, self._done = Performer(self._job, from_bytes(to_bytes(tasks[0]))), False

@@ -16,7 +16,7 @@ from gradparity._launch.folders import Folders, private_folders
 from gradparity._launch.forking import template_for
 from gradparity._launch.orders import Order, Surroundings
 from gradparity._launch.parcels import pack
-from gradparity._launch.pickling import dump_arguments, naming_unpicklable
+from gradparity._launch.pickling import dump_arguments, unpicklable
 from gradparity._launch.processes import Ends, FreshProcess, Process
 from gradparity._launch.shipping import Shipment, ship
 from gradparity._launch.watching import WatchedRanks
@@ -42,8 +42,10 @@ class LocalLauncher:
     @contextmanager
     def start(self, program: Program, payloads: Sequence[Any]) -> Iterator[Ranks]:
         __tracebackhide__ = True
-        with naming_unpicklable("inputs"):
+        try:
             parcels = [pack((program, self._job.monitor, payload)) for payload in payloads]
+        except Exception as error:
+            raise unpicklable("inputs", error) from None
         port = placement.free_port()
         with private_folders() as folders:
             ranks = WatchedRanks(self._job, folders)

@@ -7,8 +7,8 @@ import marshal
 import pickle
 import sys
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from importlib import import_module
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
@@ -43,10 +43,12 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
                 while self._registered:
                     cloudpickle.unregister_pickle_by_value(self._registered.pop())
 
-    def reducer_override(self, value: object) -> Any:
+    def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):
             # cloudpickle drops the file name, without which a rank's traceback has no source.
             return marshal.loads, (marshal.dumps(value),)
+        if _is_special_module(value):
+            return import_module, (value.__name__,)
         if isinstance(value, type):
             if value in _borrowed:
                 return _find_lent, (_borrowed[value],)
@@ -75,8 +77,10 @@ def dump_arguments(arguments: Mapping[str, Any]) -> bytes:
     pickler = CodePickler(file)
     pickler.dump(list(arguments))
     for name, value in arguments.items():
-        with naming_unpicklable(name):
+        try:
             pickler.dump(value)
+        except Exception as error:
+            raise unpicklable(name, error) from None
     lent = {key: kind for key, kind in pickler.classes.items() if kind.__module__ != "builtins"}
     _lent.update(lent)
     pickler.dump(lent)
@@ -103,15 +107,19 @@ def _find_lent(key: int) -> type:
     return _lent[key]
 
 
-@contextmanager
-def naming_unpicklable(argument: str) -> Iterator[None]:
-    __tracebackhide__ = True
-    try:
-        yield
-    except Exception as error:
-        raise TypeError(
-            f"{argument} cannot be pickled, so it cannot be sent to the ranks "
-            f"({type(error).__name__}: {error}). It holds or closes over something that exists "
-            "only in this process, such as a lock, an open file, a generator or a test case's "
-            "self. Create that inside the function, or pass only the plain values that it needs."
-        ) from None
+def unpicklable(argument: str, error: Exception) -> TypeError:
+    return TypeError(
+        f"{argument} cannot be pickled, so it cannot be sent to the ranks "
+        f"({type(error).__name__}: {error}). It holds or closes over something that exists "
+        "only in this process, such as a lock, an open file, a generator or a test case's "
+        "self. Create that inside the function, or pass only the plain values that it needs."
+    )
+
+
+def _is_special_module(value: object) -> bool:
+    """Like `torch.backends.cudnn`: cloudpickle knows only modules of the plain module type."""
+    return (
+        isinstance(value, ModuleType)
+        and type(value) is not ModuleType
+        and sys.modules.get(value.__name__) is value
+    )

@@ -1,0 +1,97 @@
+"""Callables as people pass them."""
+
+import dataclasses
+import importlib
+import sys
+import threading
+
+import pytest
+from launch_kit import make_job, run_python, write
+
+from gradparity import WorkerError
+from gradparity._api.run_on_ranks import run_on_ranks
+from gradparity._launch import conduct
+
+pytestmark = pytest.mark.cpu_only
+
+
+@pytest.fixture
+def import_from_tmp(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    yield importlib.import_module
+    for path in tmp_path.glob("*.py"):
+        sys.modules.pop(path.stem, None)
+
+
+def test_a_local_class_comes_back_as_itself_and_unchanged():
+    offset = 10
+
+    @dataclasses.dataclass
+    class Answer:
+        value: int
+
+        def shifted(self):
+            return self.value + offset
+
+    method = Answer.shifted
+    assert run_on_ranks(lambda ctx: Answer(Answer(ctx.rank).shifted())) == [Answer(10), Answer(11)]
+    assert Answer.shifted is method
+
+
+def test_arguments_that_close_over_one_object_share_it_on_the_ranks():
+    seen = []
+
+    def program(ctx, arguments, payload):
+        arguments["record"](ctx.rank)
+        yield arguments["recall"]()
+
+    def work(launcher):
+        with launcher.start(program, [None, None]) as ranks:
+            return ranks.gather()
+
+    job = make_job(record=lambda value: seen.append(value), recall=lambda: seen)
+    assert conduct(job, work) == [[0], [1]]
+
+
+def test_what_cannot_be_pickled_is_named_before_any_rank_starts():
+    lock = threading.Lock()
+    with pytest.raises(TypeError, match=r"^loss_fn cannot be pickled.*lock.*inside the function"):
+        conduct(make_job(optim=print, loss_fn=lambda: lock), pytest.fail)
+
+
+def test_a_result_that_cannot_be_pickled():
+    with pytest.raises(WorkerError, match="result of fn cannot be pickled"):
+        run_on_ranks(lambda ctx: threading.Lock())
+
+
+def test_ranks_run_the_loaded_code_after_its_source_is_edited(tmp_path, import_from_tmp):
+    write(tmp_path / "edited_part.py", "def value(): return 'loaded'")
+    write(tmp_path / "edited_user.py", "import edited_part\ndef ask(_): return edited_part.value()")
+    user = import_from_tmp("edited_user")
+    write(tmp_path / "edited_part.py", "def value(): return 'edited later'")
+    assert run_on_ranks(user.ask) == ["loaded"] * 2
+
+
+def test_a_notebook_cell():
+    cell = "import math\nscale = 3\ndef f(ctx):\n    return math.floor(scale / ctx.world_size)\n"
+    namespace = {"__name__": "__main__"}
+    exec(compile(cell, "<cell 1>", "exec"), namespace)
+    assert run_on_ranks(namespace["f"]) == [1, 1]
+    namespace["scale"] = 8
+    assert run_on_ranks(namespace["f"]) == [4, 4]
+
+
+def test_a_script_with_no_main_guard_prints_only_its_own_output(tmp_path):
+    script = """
+        import psutil, torch
+        from gradparity._api.run_on_ranks import run_on_ranks
+
+        assert not psutil.Process().children(), "importing started a process"
+
+        class Model(torch.nn.Linear):
+            pass
+
+        print(run_on_ranks(lambda ctx: Model(2, 1 + ctx.rank).out_features))
+        """
+    script = write(tmp_path / "script.py", script)
+    assert run_python("-X", "dev", script, cwd=tmp_path) == (0, "[1, 2]\n")
