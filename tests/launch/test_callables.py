@@ -8,8 +8,7 @@ import threading
 import pytest
 from launch_kit import make_job, run_python, write
 
-from gradparity import WorkerError
-from gradparity._api.run_on_ranks import run_on_ranks
+from gradparity import WorkerError, run_on_ranks
 from gradparity._launch import conduct
 
 pytestmark = pytest.mark.cpu_only
@@ -84,7 +83,7 @@ def test_a_notebook_cell():
 def test_a_script_with_no_main_guard_prints_only_its_own_output(tmp_path):
     script = """
         import psutil, torch
-        from gradparity._api.run_on_ranks import run_on_ranks
+        from gradparity import run_on_ranks
 
         assert not psutil.Process().children(), "importing started a process"
 

@@ -12,9 +12,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from launch_kit import make_job, run_python, write
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
-from gradparity import Options, WorkerError
-from gradparity._api.run_on_ranks import run_on_ranks
+from gradparity import Options, ParityError, WorkerError, check_parity, run_on_ranks
 from gradparity._launch import conduct, default_world_size
 from gradparity._launch.placement import free_port
 
@@ -113,11 +114,29 @@ def test_a_rank_blocked_in_a_collective_still_gets_the_error(fault, message):
     in_a_group(harness)
 
 
+def test_every_rank_gets_the_same_verdict():
+    def check(wrapper):
+        def build():
+            return torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout())
+
+        return check_parity(build, wrapper, torch.optim.AdamW, torch.randn(8, 4))
+
+    def harness(ctx):
+        reports = [check(DistributedDataParallel), check(fully_shard)]
+        with pytest.raises(ParityError) as caught:
+            check(lambda model: model)
+        finding = caught.value.report.findings[0]
+        return [str(report) for report in reports], finding.cause, str(caught.value)
+
+    first, second = in_a_group(harness)
+    assert first == second and first[1] == "not_reduced"
+
+
 @pytest.mark.cpu_only
 def test_two_torchrun_agents(tmp_path):
     script = """
         import dataclasses, json, pathlib, torch, torch.distributed as dist
-        from gradparity._api.run_on_ranks import run_on_ranks
+        from gradparity import run_on_ranks
 
         @dataclasses.dataclass
         class Result:
@@ -158,7 +177,7 @@ def test_inside_a_multi_process_test_case(tmp_path):
     script = """
         import os, unittest, torch.distributed as dist
         from torch.testing._internal.common_distributed import MultiProcessTestCase
-        from gradparity._api.run_on_ranks import run_on_ranks
+        from gradparity import run_on_ranks
 
         class Case(MultiProcessTestCase):
             world_size = 2

@@ -20,8 +20,7 @@ import torch.distributed as dist
 from launch_kit import is_gone, make_job, run_python, sign_in, traces, wait_until, write
 from torch.nn.parallel import DistributedDataParallel
 
-from gradparity import Options, WorkerError
-from gradparity._api.run_on_ranks import run_on_ranks
+from gradparity import Options, WorkerError, run_on_ranks
 from gradparity._launch import conduct
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and /proc")
@@ -173,7 +172,7 @@ def test_the_caller_is_killed(tmp_path):
         import sys, threading, time
         sys.path.append({str(Path(__file__).parent)!r})
         from launch_kit import Options, sign_in
-        from gradparity._api.run_on_ranks import run_on_ranks
+        from gradparity import run_on_ranks
 
         def check(fresh):
             wait = lambda ctx: sign_in(".", fresh) or time.sleep(600)
@@ -203,7 +202,7 @@ def test_small_shared_memory_and_a_full_temporary_folder(tmp_path):
     script = """
         import contextlib, os, pytest, torch, torch.distributed as dist
         from gradparity import WorkerError
-        from gradparity._api.run_on_ranks import run_on_ranks
+        from gradparity import run_on_ranks
 
         def fill(folder):
             with contextlib.suppress(OSError), open(f"{folder}/filler", "wb", 0) as file:

@@ -12,9 +12,8 @@ import torch
 import torch.distributed as dist
 from launch_kit import make_job, write
 
-from gradparity import Options
+from gradparity import Options, run_on_ranks
 from gradparity._api.devices import resolve_device
-from gradparity._api.run_on_ranks import run_on_ranks
 from gradparity._base.compat.process import read_flags, write_flags
 from gradparity._launch import conduct, placement
 

@@ -13,8 +13,7 @@ import pytest
 import torch
 from launch_kit import make_job, wait_until
 
-from gradparity import Options, WorkerError
-from gradparity._api.run_on_ranks import run_on_ranks
+from gradparity import Options, WorkerError, run_on_ranks
 from gradparity._launch import conduct
 from gradparity._launch.parcels import pack
 from gradparity._launch.shipping import ship

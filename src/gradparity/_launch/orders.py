@@ -7,7 +7,6 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib import invalidate_caches
 from typing import Any, NamedTuple
 
 import torch
@@ -42,7 +41,10 @@ class Surroundings:
         os.environ.update(wanted)
         tempfile.tempdir = None
         sys.path[:] = self.path
-        invalidate_caches()
+        # A folder that did not exist when the template looked is remembered as `None`.
+        for entry in self.path:
+            if sys.path_importer_cache.get(entry) is None:
+                sys.path_importer_cache.pop(entry, None)
         os.chdir(self.directory)
         write_flags(self.flags)
 

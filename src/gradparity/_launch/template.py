@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from gradparity._launch import folders, wire
+from gradparity._launch.huge_pages import Compactor
 from gradparity._launch.preloading import ALWAYS
 from gradparity._launch.processes import kill_group, python_command, run_rank
 
@@ -73,8 +74,9 @@ class _Template:
         for name in ALWAYS:
             import_module(name)
             self._inspect(name)
+        compactor = Compactor()
         while self._control or self._children:
-            readable = select.select(self._sockets(), [], [], 1.0)[0]
+            readable = self._wait(compactor)
             # A process that the caller forked may keep the sockets open after the caller's death.
             if not readable and os.getppid() != self._caller:
                 break
@@ -91,6 +93,12 @@ class _Template:
 
     def _sockets(self) -> list[socket.socket]:
         return [self._exits, *self._children, *([self._control] if self._control else [])]
+
+    def _wait(self, compactor: Compactor) -> list[socket.socket]:
+        sockets = self._sockets()
+        while not select.select(sockets, [], [], 0)[0] and compactor.step():
+            pass
+        return select.select(sockets, [], [], 1.0)[0]
 
     def _accept(self, control: socket.socket) -> None:
         _, descriptors, _, _ = socket.recv_fds(control, 1, 4)

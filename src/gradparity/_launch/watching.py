@@ -31,7 +31,7 @@ class WatchedRanks:
         self._news = threading.Event()
 
     def add(self, order: bytes, start: Callable[[Ends], Process]) -> None:
-        self._links.append(Link(len(self._links), order, start, self._news.set))
+        self._links.append(Link(len(self._links), order, start, self._on_news))
 
     def gather(self) -> list[Any]:
         __tracebackhide__ = True
@@ -59,6 +59,12 @@ class WatchedRanks:
         for link in tuple(self._links):
             link.process.kill()
 
+    def _on_news(self) -> None:
+        """Called by the links' threads."""
+        if sum(link.is_done for link in tuple(self._links)) == self._job.layout.world_size:
+            self._kill()  # They can be dying while the caller judges their last messages.
+        self._news.set()
+
     def _wait(self) -> None:
         """Returns when each rank has a message waiting, or has returned."""
         __tracebackhide__ = True
@@ -70,8 +76,6 @@ class WatchedRanks:
             self._raise_if_stuck(awaited, time.monotonic() - since)
             # An exit code follows the end of a channel closely, and brings no news of its own.
             self._news.wait(0.005 if any(link.is_cut for link in awaited) else _POLL_SECONDS)
-        if all(link.is_done for link in self._links):
-            self._kill()  # They can be dying while the caller judges their last messages.
 
     def _awaited(self) -> list[Link]:
         self._news.clear()
