@@ -35,6 +35,16 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in module._buffers.items() if value is not None}
 
 
+def buffer_slots(module: nn.Module) -> dict[str, Any]:
+    """The buffers, with those that are registered as `None`."""
+    return dict(module._buffers)
+
+
+def put_buffer(module: nn.Module, name: str, value: Any) -> None:
+    """Unlike `register_buffer`, keeps the buffer's persistence and calls no hook."""
+    module._buffers[name] = value
+
+
 def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
@@ -44,7 +54,8 @@ def broadcasts_buffers(model: nn.Module) -> bool:
     for module in model.modules():
         ddp = module if isinstance(module, DistributedDataParallel) else _replicate_ddp(module)
         if ddp is not None:
-            return bool(getattr(ddp, "forward_sync_buffers", ddp.broadcast_buffers))
+            renamed = hasattr(ddp, "forward_sync_buffers")  # in torch 2.13
+            return bool(ddp.forward_sync_buffers if renamed else ddp.broadcast_buffers)
     return False
 
 

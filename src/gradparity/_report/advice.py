@@ -1,0 +1,57 @@
+"""For each cause: what usually lies behind it, and what to try."""
+
+ADVICE = {
+    "not_reduced": (
+        "The gradient was never averaged over the ranks: check that forward goes through the "
+        "wrapper, that sync is on for the last micro-batch, and that the parameter was trainable "
+        "when the model was wrapped."
+    ),
+    "scaled": (
+        "Usually a sum where a mean is due, or a division made twice: check the loss's "
+        "normalisation, communication hooks and divide factors (in an update: the learning rate)."
+    ),
+    "replicas_differ": (
+        "Copies that should be equal have come apart: look for a reduction over the wrong group, "
+        "a Replicate label on a partial value, or a seed or step that depends on the rank."
+    ),
+    "missing": (
+        "The ranks lost it: look for a detach, a reentrant checkpoint whose input needs no "
+        "gradient, an early zero_grad, or an optimizer that holds other tensors than the model."
+    ),
+    "unexpected": (
+        "Only the ranks have it: look for a zero gradient where the plain model has none (weight "
+        "decay and momentum then move the weight), or a hook that runs on the ranks alone."
+    ),
+    "non_finite": (
+        "Usually an overflow in a low precision, memory that was never initialised, or a division "
+        "by an empty shard's count: try fp32 first, then a loss scale."
+    ),
+    "localized": (
+        "Only a part is wrong: check the offsets, padding and order of the shards, and whatever "
+        "treats single rows apart, such as a padding index or a vocabulary mask."
+    ),
+    "precision": (
+        "The ranks round more coarsely than was declared: if that is meant, say so with "
+        "precision=...; if not, check the mixed-precision policy, autocast and compression hooks."
+    ),
+    "untied": (
+        "The wrapper replaced a shared parameter, as to_empty and tensor parallel do: tie the "
+        "weights again afterwards, and keep them in one FSDP unit."
+    ),
+    "requires_grad": (
+        "The wrapper froze or unfroze it, often by making a new Parameter: carry requires_grad "
+        "over, or freeze in ref_builder so that both sides do."
+    ),
+    "not_in_optimizer": (
+        "Usually the optimizer was made before the wrapper replaced the parameters: make it "
+        "afterwards, from the wrapped model."
+    ),
+    "collective_mismatch": (
+        "The ranks took different paths to this collective: look for a branch on the rank or on "
+        "its data near the lines named."
+    ),
+    "unknown": (
+        "No known pattern fits: compare what the two sides do in this stage, and remove one part "
+        "of the set-up at a time."
+    ),
+}

@@ -1,0 +1,47 @@
+"""The loss that is used when the user gives none."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradparity._base.compat.tensors import is_dtensor
+from gradparity._train.batches import tensors_in
+
+
+def default_loss(model: nn.Module, batch: Any) -> Tensor:
+    if isinstance(batch, Mapping):
+        output = model(**batch)
+    else:
+        output = model(*batch) if isinstance(batch, tuple | list) else model(batch)
+    own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if own is not None:
+        output = own
+    outputs = [tensor for tensor in tensors_in(output) if tensor.is_floating_point()]
+    if not outputs:
+        raise TypeError(
+            f"The model returned a {type(output).__name__} with no floating-point tensor in it, "
+            "so there is no default loss. Pass loss_fn(model, batch)."
+        )
+    first, *rest = (_project(tensor, seed) for seed, tensor in enumerate(outputs))
+    return sum(rest, first)
+
+
+def _project(output: Any, seed: int) -> Tensor:
+    """Weights each sample's outputs at random. A plain sum is constant after softmax or a norm."""
+    whole: Tensor = output.full_tensor() if is_dtensor(output) else output
+    if not whole.dim():
+        return whole
+    rows = whole.reshape(len(whole), -1).to(torch.promote_types(whole.dtype, torch.float32))
+    generator = torch.Generator().manual_seed(seed)
+    weights = torch.randn(rows.shape[1], generator=generator, dtype=torch.float32, device="cpu")
+    # Not a matmul, which TF32 or autocast would round.
+    return (rows * weights.to(rows)).sum(1).mean() / rows.shape[1] ** 0.5
+
+
+def require_scalar(loss: object) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise TypeError(f"loss_fn(model, batch) must return a scalar tensor; got {got}.")
+    return loss
