@@ -188,6 +188,8 @@ def main() -> None:
     if device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU")
 
+    # Installed packages have bytecode, so a checkout should not be timed without it.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     print(describe_machine(device))
     print(f"Importing gradparity adds {time_import():.3f} s to importing torch.\n")
     print(f"| Launcher | First check | Each further check | File of {checks} |")

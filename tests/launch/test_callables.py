@@ -1,6 +1,7 @@
 """Callables as people pass them."""
 
 import dataclasses
+import functools
 import importlib
 import sys
 import threading
@@ -78,6 +79,14 @@ def test_a_notebook_cell():
     assert run_on_ranks(namespace["f"]) == [1, 1]
     namespace["scale"] = 8
     assert run_on_ranks(namespace["f"]) == [4, 4]
+
+
+def test_a_cached_function_that_calls_itself():
+    @functools.cache
+    def factorial(n):
+        return n * factorial(n - 1) if n else 1
+
+    assert run_on_ranks(lambda ctx: factorial(3 + ctx.rank)) == [6, 24]
 
 
 def test_a_script_with_no_main_guard_prints_only_its_own_output(tmp_path):

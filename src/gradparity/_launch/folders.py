@@ -42,8 +42,10 @@ def private_folders() -> Iterator[Folders]:
         yield Folders(run, _make(stack, SHARED_MEMORY))
 
 
-def is_full(folder: Path) -> bool:
-    return shutil.disk_usage(folder).free < _ROOM_NEEDED
+def is_full(folder: Path, needed: int = _ROOM_NEEDED) -> bool:
+    usage = shutil.disk_usage(folder)
+    # A file system with no limit reports a size of zero.
+    return usage.total > 0 and usage.free < needed
 
 
 def remove(paths: list[str]) -> None:

@@ -16,7 +16,7 @@ from contextlib import suppress
 from gradparity._launch import template, wire
 from gradparity._launch.failures import describe_exit
 from gradparity._launch.placement import import_path
-from gradparity._launch.preloading import ALWAYS, import_settings, in_use, package_of
+from gradparity._launch.preloading import ALWAYS, are_kin, import_settings, in_use
 from gradparity._launch.processes import PATIENCE, Ends, kill_group, python_command
 
 _TEMPLATES_KEPT = 2
@@ -191,11 +191,7 @@ class _Pool:
             return self.templates[-1]
 
     def is_spoiler(self, module: str) -> bool:
-        """Much of torch is needed whatever else is; any other package is left out whole."""
-        return any(
-            module.startswith(spoiler if package_of(spoiler) == "torch" else package_of(spoiler))
-            for spoiler in tuple(self.spoilers)
-        )
+        return any(are_kin(module, spoiler) for spoiler in tuple(self.spoilers))
 
     def close(self) -> None:
         for kept in (*self.templates, *self.retired):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import marshal
 import pickle
@@ -19,6 +20,8 @@ from gradparity._launch.sources import Sources, module_of
 
 # cloudpickle's list of the modules that go by value is global.
 _by_value_lock = threading.RLock()
+
+_CACHED_FUNCTION = type(functools.cache(print))
 
 # The classes in the arguments, by their id in the caller. A class that came back by value would
 # overwrite the methods of the caller's own with copies that no longer see their module's globals.
@@ -49,6 +52,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value),)
         if _is_special_module(value):
             return import_module, (value.__name__,)
+        if type(value) is _CACHED_FUNCTION and self._cannot_be_imported(value):
+            return _cache, (value.__wrapped__, value.cache_parameters())
         if isinstance(value, type):
             if value in _borrowed:
                 return _find_lent, (_borrowed[value],)
@@ -56,6 +61,13 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, type | FunctionType | ModuleType):
             self._choose_route(module_of(value))
         return super().reducer_override(value)
+
+    def _cannot_be_imported(self, function: Any) -> bool:
+        module = module_of(function)
+        if module is None or module.__name__ == "__main__":
+            return True
+        is_local = "<" in getattr(function, "__qualname__", "<")
+        return is_local or self._sources.differs_on_ranks(module)
 
     def _choose_route(self, module: ModuleType | None) -> None:
         if module is None or sys.modules.get(module.__name__) is not module:
@@ -101,6 +113,10 @@ def load_arguments(data: bytes) -> dict[str, Any]:
     for key, kind in unpickler.load().items():
         _lent[key], _borrowed[kind] = kind, key
     return arguments
+
+
+def _cache(function: Any, parameters: Mapping[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 def _find_lent(key: int) -> type:

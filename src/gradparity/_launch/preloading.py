@@ -10,7 +10,7 @@ ALWAYS = ("gradparity._launch.rank", "torch._dynamo")
 _PACKAGES = frozenset(
     {"gradparity", "torch", "torchao", "transformers", "numpy", "sympy", "pytest", "_pytest"}
 )
-_HAS_SIDE_EFFECTS = ("torch.testing._internal", "antigravity", "this", "readline", "rlcompleter")
+_HAS_SIDE_EFFECTS = ("torch.testing._internal", "torchao.prototype", "readline", "rlcompleter")
 
 _READ_AT_IMPORT = (
     *("TORCH", "PYTORCH", "ATEN_", "C10_", "AOT", "INDUCTOR", "TRITON_", "GLOG_"),
@@ -45,6 +45,12 @@ def worth_preloading(modules: Iterable[str]) -> list[str]:
 def in_use(modules: Iterable[str]) -> list[str]:
     """Those of the caller's imports that its ranks are likely to repeat."""
     return worth_preloading(name for name in modules if package_of(name) in _PACKAGES)
+
+
+def are_kin(module: str, other: str) -> bool:
+    """Whether one is likely to import the other, so that they must be left out together."""
+    depth = 2 if package_of(module) == "torch" else 1
+    return module.split(".")[:depth] == other.split(".")[:depth]
 
 
 def package_of(module: str) -> str:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import ctypes
 import hashlib
 import pickle
-import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from gradparity._launch.folders import is_full
 from gradparity._launch.parcels import Parcel
 
 LARGE_TENSOR = 1 << 18
@@ -106,7 +106,7 @@ def _deposit(path: Path, data: Any) -> bool:
     try:
         with path.open("xb", buffering=0) as file:
             rest = memoryview(data)
-            if shutil.disk_usage(path.parent).free < rest.nbytes + _SPARED_SHARED_MEMORY:
+            if is_full(path.parent, rest.nbytes + _SPARED_SHARED_MEMORY):
                 return False
             while rest:
                 rest = rest[file.write(rest) :]
