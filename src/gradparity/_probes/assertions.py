@@ -36,8 +36,8 @@ def assert_same_order(
     pairs = enumerate(zip(got, want, strict=False))
     first = next((at for at, (a, b) in pairs if a != b), min(len(got), len(want)))
     start = max(first - _DIFF_CONTEXT, 0)
-    sides = [[_show(e) for e in side[start : start + _MOST_LINES]] for side in (want, got)]
-    diff = [line for line in difflib.ndiff(*sides) if not line.startswith("?")]
+    old, new = [[_show(e) for e in side[start : start + _MOST_LINES]] for side in (want, got)]
+    diff = [line for line in difflib.ndiff(old, new) if not line.startswith("?")]
     raise AssertionError(
         f"The recordings first differ at event {first} (- expected, {len(want)} events; "
         f"+ actual, {len(got)} events):\n" + "\n".join(diff[:_MOST_LINES])

@@ -19,6 +19,8 @@ from gradparity._probes.shared import Position, own_loop
 from gradparity._probes.traffic import TRAFFIC, Launch, Listener
 from gradparity._state.names import module_names
 
+_CALLERS = (Role.MODULE_CALL, Role.FSDP_GATHER, Role.FSDP_REDUCE)
+
 
 @contextmanager
 def record_collectives(
@@ -87,7 +89,7 @@ class CollectiveRecorder(Listener):
 
     def _current_module(self) -> str | None:
         """The FSDP unit that communicates, or else the innermost module being called."""
-        callers = [pair for pair in stack.roles() if pair[0] in (Role.MODULE_CALL, Role.FSDP_UNIT)]
+        callers = [pair for pair in stack.roles() if pair[0] in _CALLERS]
         if not callers:
             return None
         role, outermost = callers[-1]
@@ -95,7 +97,7 @@ class CollectiveRecorder(Listener):
             self._learn(frames.subject(outermost))
         role, innermost = callers[0]
         subject = frames.subject(innermost)
-        modules = sharding.unit_modules(subject) if role is Role.FSDP_UNIT else (subject,)
+        modules = (subject,) if role is Role.MODULE_CALL else sharding.unit_modules(subject)
         if not all(module in self._names for module in modules):
             return None
         return ", ".join(self._names[module] for module in modules)

@@ -87,7 +87,7 @@ class _Unit:
     name: str
     shards: int
     params: list[nn.Parameter]
-    float8: set[nn.Parameter]
+    float8: set[torch.Tensor]
 
     def stored(self) -> int:
         return sum(self._bytes(param, None) for param in self.params)
@@ -165,10 +165,10 @@ def _unit_names(model: nn.Module, units: Units) -> list[str]:
     return [name for name, _ in model.named_modules() if name and name in names]
 
 
-def _float8_parameters(model: nn.Module, float8: Float8) -> set[nn.Parameter]:
+def _float8_parameters(model: nn.Module, float8: Float8) -> set[torch.Tensor]:
     if isinstance(float8, bool):
         return {m.weight for m in model.modules() if float8 and isinstance(m, nn.Linear)}
-    params: set[nn.Parameter] = set()
+    params: set[torch.Tensor] = set()
     for pattern in [float8] if isinstance(float8, str) else float8:
         matches = [param for name, param in model.named_parameters() if _matches(name, pattern)]
         if not matches:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import json
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from gradparity._base.compat import frames
 from gradparity._base.events import Issued
@@ -23,9 +22,7 @@ class Entry:
     on_cpu: bool
     needed: bool  # the rank cannot finish unless this completes
     blocking: bool = False  # the rank can issue nothing until this completes
-    launching: bool = True
-    waiting: bool = False
-    returned: bool = False
+    state: str = "launching"  # then launched, waiting, and waited or failed
 
 
 @dataclass
@@ -50,7 +47,9 @@ class Journal:
     def _apply(self, what: str, index: int, *details: Any) -> None:
         if what == "launching":
             fields, on_cpu, needed = details
-            issued = Issued(*(tuple(each) if isinstance(each, list) else each for each in fields))
+            issued = Issued._make(
+                tuple(each) if isinstance(each, list) else each for each in fields
+            )
             self.entries[index] = Entry(issued, on_cpu, needed)
         elif what == "finished":
             self.finished, self.alone = True, details[0]
@@ -60,14 +59,14 @@ class Journal:
             self._advance(entry, what, details)
 
     def _advance(self, entry: Entry, what: str, details: tuple[Any, ...]) -> None:
-        entry.launching, entry.waiting = False, what == "waiting"
+        entry.state = what
         if what == "waiting":
             timed, self.alone = details
             entry.needed, entry.blocking = not timed, entry.on_cpu and not timed
-        elif what == "waited":
+        elif what in ("waited", "failed"):
             # On CUDA the wait has only been handed to the stream, and is still to come.
-            entry.returned, entry.blocking = True, False
-            entry.needed = entry.needed and not entry.on_cpu
+            entry.needed = entry.needed and what == "waited" and not entry.on_cpu
+            entry.blocking = False
 
 
 def journal_paths(folder: Path) -> dict[int, Path]:
@@ -77,24 +76,22 @@ def journal_paths(folder: Path) -> dict[int, Path]:
 
 @contextmanager
 def keep_journal(folder: Path, rank: int) -> Iterator[None]:
-    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
-    descriptor = os.open(folder / f"collectives-{rank}.jsonl", flags, 0o600)
-    try:
-        writer = _Writer(descriptor)
+    with (folder / f"collectives-{rank}.jsonl").open("ab", buffering=0) as file:
+        writer = _Writer(file)
         with TRAFFIC.listening(writer):
             yield
         writer.finished()
-    finally:
-        os.close(descriptor)
 
 
 class _Writer(Listener):
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
         self._known_threads = set(threading.enumerate())
 
     def launching(self, launch: Launch) -> None:
-        needed = stack.is_awaited_unseen()
+        # NCCL can hang inside the launch. A monitored barrier ends in an error of its own.
+        will_wait = not launch.is_async and launch.issued.kind != "monitored_barrier"
+        needed = will_wait or stack.is_awaited_unseen()
         self._write("launching", launch.index, launch.issued, launch.on_cpu, needed)
 
     def launched(self, launch: Launch) -> None:
@@ -106,8 +103,8 @@ class _Writer(Listener):
     def waiting(self, launch: Launch, timed: bool) -> None:
         self._write("waiting", launch.index, timed, self._is_alone())
 
-    def waited(self, launch: Launch) -> None:
-        self._write("waited", launch.index)
+    def waited(self, launch: Launch, failed: bool) -> None:
+        self._write("failed" if failed else "waited", launch.index)
 
     def finished(self) -> None:
         self._write("finished", -1, self._is_alone())
@@ -118,4 +115,5 @@ class _Writer(Listener):
         return all(map(frames.is_foreign, set(threading.enumerate()) - self._known_threads))
 
     def _write(self, *record: object) -> None:
-        os.write(self._descriptor, json.dumps(record).encode() + b"\n")
+        if not self._file.closed:  # another thread's wait may outlast the program
+            self._file.write(json.dumps(record).encode() + b"\n")

@@ -27,6 +27,7 @@ _QUIET_SECONDS_ON_CUDA = 10.0
 
 # gloo may run a reduce-scatter as an all-reduce, so that the two can meet and return garbage.
 _CAN_MEET = {"all_reduce", "reduce_scatter"}
+_INSIDE = ("launching", "waiting")
 
 
 class CollectiveMonitor:
@@ -36,6 +37,7 @@ class CollectiveMonitor:
         self._folder: Path | None = None
         self._journals: dict[int, Journal] = {}
         self._moved_at = 0.0
+        self._found_nothing: tuple[float, bool] | None = None
 
     def __reduce__(self) -> tuple[type[CollectiveMonitor], tuple[()]]:
         return type(self), ()
@@ -46,15 +48,15 @@ class CollectiveMonitor:
     def deadlock(self, folder: Path) -> str | None:
         self._catch_up(folder)
         quiet = time.monotonic() - self._moved_at
-        if quiet < _QUIET_SECONDS_ON_CPU:
+        with_cuda = quiet >= _QUIET_SECONDS_ON_CUDA
+        if quiet < _QUIET_SECONDS_ON_CPU or self._found_nothing == (self._moved_at, with_cuda):
             return None
-        meetings = [
-            meeting
-            for meeting in _find_meetings(self._journals)
-            if meeting.on_cpu or quiet >= _QUIET_SECONDS_ON_CUDA
-        ]
+        meetings = [each for each in _find_meetings(self._journals) if each.on_cpu or with_cuda]
         proofs = (_prove_impossible(meeting, self._journals) for meeting in meetings)
-        return next(filter(None, proofs), None) or _prove_cycle(meetings, self._journals)
+        proof = next(filter(None, proofs), None) or _prove_cycle(meetings, self._journals)
+        if proof is None:
+            self._found_nothing = self._moved_at, with_cuda
+        return proof
 
     def describe(self, folder: Path) -> str:
         self._catch_up(folder)
@@ -178,12 +180,14 @@ def _whereabouts(journal: Journal, titles: Mapping[int, str]) -> str:
     entries = list(journal.entries.values())
     if not entries:
         return "has finished with no collective" if journal.finished else "has issued no collective"
-    entry = next((each for each in entries if each.launching or each.waiting), entries[-1])
+    entry = next((each for each in entries if each.state in _INSIDE), entries[-1])
     if journal.finished:
         state = "has finished, after"
-    elif entry.launching or entry.waiting:
+    elif entry.state in _INSIDE:
         state = "is in"
+    elif entry.state == "failed":
+        state = "failed in"
     else:
-        state = "is past" if entry.returned and entry.on_cpu else "last launched"
+        state = "is past" if entry.state == "waited" and entry.on_cpu else "last launched"
     title = f"{titles[id(entry)]}: " if id(entry) in titles else ""
     return f"{state} {title}{describe_call(entry.issued)}"

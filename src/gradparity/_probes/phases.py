@@ -51,6 +51,7 @@ def follow_phases(first: str, on_change: Callable[[str, str], None]) -> Iterator
             "Memory cannot be split into phases under a Python profiler such as cProfile, since "
             "both need sys.setprofile. Run without the profiler."
         )
+    frames.require_phase_roles()
     follower = _Follower(first, on_change)
     try:
         with _FOLLOWERS.listening(follower):

@@ -14,6 +14,7 @@ from gradparity._base.compat import frames, interception
 from gradparity._base.compat.frames import Role
 
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LAUNCHER_FOLDER = f"{_OWN_FOLDER}_launch{os.sep}"
 _STANDARD_FOLDER = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -29,9 +30,10 @@ def roles() -> Iterator[tuple[Role, FrameType]]:
 
 
 def current_phase() -> str:
-    # Compiled autograd runs its graph outside any autograd task.
+    # Compiled autograd runs outside any autograd task, and so does FSDP's last reduction when a
+    # pipeline schedule calls for it.
     found = {role for role, _ in roles()}
-    if interception.in_autograd_task() or Role.BACKWARD in found:
+    if interception.in_autograd_task() or found & {Role.BACKWARD, Role.FSDP_REDUCE}:
         return "backward"
     is_update = Role.OPTIMIZER_STEP in found and Role.MODULE_CALL not in found
     return "optimizer" if is_update else "forward"
@@ -42,6 +44,8 @@ def source_line() -> str:
     fallback = ""
     for frame in walk():
         filename = frame.f_code.co_filename
+        if filename.startswith(_LAUNCHER_FOLDER):
+            break  # what started the rank says nothing about its collectives
         if _is_users(filename):
             return _format(frame)
         if not fallback and _is_telling(filename):

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -31,6 +32,7 @@ class Launch:
     in_bytes: int
     out_bytes: int
     on_cpu: bool
+    is_async: bool
     waited_at: int | None = None
 
 
@@ -49,8 +51,8 @@ class Listener:
     def waiting(self, launch: Launch, timed: bool) -> None:
         """The first wait for a launch begins."""
 
-    def waited(self, launch: Launch) -> None:
-        """That wait has returned. On CUDA this only means that the stream will wait."""
+    def waited(self, launch: Launch, failed: bool) -> None:
+        """That wait has ended. On CUDA a success only means that the stream will wait."""
 
 
 class _Batch(threading.local):
@@ -63,8 +65,8 @@ class _Matcher:
 
     def __init__(self) -> None:
         self._by_work: dict[int, list[Launch]] = {}
-        self._by_storage: weakref.WeakKeyDictionary[torch.UntypedStorage, deque[Launch]]
-        self._by_storage = weakref.WeakKeyDictionary()
+        # Not a WeakKeyDictionary: dynamo would try to compile its callback when a storage dies.
+        self._by_storage: dict[weakref.ref[torch.UntypedStorage], deque[Launch]] = {}
         self._coalescing = _Batch()
         self._lock = threading.Lock()
 
@@ -108,10 +110,17 @@ class _Matcher:
             else:
                 self._by_work.pop(work, None)  # a finished work's address, used again
                 self._by_work[work] = [launch]
-            if len(self._by_work) > _MOST_PENDING:
-                del self._by_work[next(iter(self._by_work))]
             for storage in _storages(tensors):
-                self._by_storage.setdefault(storage, deque(maxlen=_MOST_PENDING)).append(launch)
+                launches = self._by_storage.pop(storage, None) or deque(maxlen=_MOST_PENDING)
+                launches.append(launch)
+                self._by_storage[storage] = launches
+            for table in (self._by_work, self._by_storage):
+                _drop_oldest(table)
+
+
+def _drop_oldest(table: dict[Any, Any]) -> None:
+    while len(table) > _MOST_PENDING:
+        del table[next(iter(table))]
 
 
 @contextmanager
@@ -121,14 +130,18 @@ def _announce(launches: list[Launch], timed: bool) -> Iterator[None]:
         launch.waited_at = tick()
         for listener in listeners:
             listener.waiting(launch, timed)
-    yield
-    for launch in launches:
-        for listener in listeners:
-            listener.waited(launch)
+    failed = True
+    try:
+        yield
+        failed = False
+    finally:
+        for launch in launches:
+            for listener in listeners:
+                listener.waited(launch, failed)
 
 
-def _storages(tensors: list[torch.Tensor]) -> list[torch.UntypedStorage]:
-    return [tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided]
+def _storages(tensors: list[torch.Tensor]) -> list[weakref.ref[torch.UntypedStorage]]:
+    return [weakref.ref(each.untyped_storage()) for each in tensors if each.layout == torch.strided]
 
 
 def _summarize(call: Call) -> Launch:
@@ -154,6 +167,7 @@ def _summarize(call: Call) -> Launch:
         in_bytes=sum(map(collectives.payload_bytes, call.inputs)),
         out_bytes=sum(map(collectives.payload_bytes, call.outputs)),
         on_cpu=call.on_cpu,
+        is_async=call.is_async,
     )
 
 

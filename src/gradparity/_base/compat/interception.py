@@ -33,7 +33,9 @@ def patched(owner: object, name: str, wrap: Callable[[Any], Any]) -> Iterator[No
     """Replaces an attribute with `wrap(attribute)` for the length of the block."""
     original = require(owner, name)
     stored = inspect.getattr_static(owner, name)
-    setattr(owner, name, wrap(original))
+    # dynamo guards on a plain function, but not on what is bound the way pybind11's methods are.
+    is_bound_by_pybind = type(stored).__name__ == "instancemethod"
+    setattr(owner, name, type(stored)(wrap(original)) if is_bound_by_pybind else wrap(original))
     try:
         yield
     finally:
