@@ -102,7 +102,7 @@ def test_every_rank_gets_the_same_exception_and_the_next_call_works():
     ],
     ids=["raise", "hang"],
 )
-def test_a_rank_blocked_in_a_collective_still_gets_the_error(fault, message):
+def test_a_rank_blocked_in_a_collective_still_gets_the_error(fault, message, tmp_path):
     def harness(ctx):
         with pytest.raises(WorkerError, match=message):
             run_on_ranks(
@@ -111,7 +111,8 @@ def test_a_rank_blocked_in_a_collective_still_gets_the_error(fault, message):
         with pytest.raises(WorkerError, match="earlier check failed"):
             run_on_ranks(print)
 
-    in_a_group(harness)
+    in_a_group(harness, options=Options(env={"TMPDIR": str(tmp_path)}))
+    assert not list(tmp_path.glob("gradparity-*"))
 
 
 def test_every_rank_gets_the_same_verdict():

@@ -21,7 +21,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from gradparity._base.mesh import Context, Layout
 from gradparity._launch.contract import Job
 from gradparity._launch.failures import Failure
-from gradparity._launch.folders import private_folders
+from gradparity._launch.folders import private_folders, remove
 from gradparity._launch.mailbox import from_bytes, to_bytes
 from gradparity._launch.orders import Done
 from gradparity._launch.parcels import as_original, pack, unpack
@@ -48,6 +48,7 @@ class Performer:
         self._go_on: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[Reply] = queue.SimpleQueue()
         self._is_busy = False
+        self._paths: list[str] = []
         self._restore_random = _save_random(self._device)
         self._thread = threading.Thread(
             target=contextvars.copy_context().run, args=(self._perform, task), daemon=True
@@ -73,6 +74,7 @@ class Performer:
         if self._is_busy and self.reply() is None:
             self._swap_random()
             _abandoned[dist.group.WORLD] = self._thread
+            remove(self._paths)
             return _format_stack(self._thread)
         self._thread.join(self._job.options.timeout)
         return ""
@@ -100,6 +102,7 @@ class Performer:
             monitor.on_rank(folders.run, self._rank) if monitor else nullcontext(),
             _closing(program(context, self._job.arguments, payload)) as messages,
         ):
+            self._paths = folders.paths
             for message in messages:
                 # Copied, since rank 0 judges its own message while the tensors live on.
                 self._replies.put(from_bytes(to_bytes(ship(pack(message, same_program=True)))))
