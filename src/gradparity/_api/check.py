@@ -103,8 +103,8 @@ def _conduct(plan: Plan, recipe: Recipe, job: Job) -> Report:
 
     def work(launcher: Launcher) -> Report:
         __tracebackhide__ = True
-        index = torch.cuda.current_device() if job.device == "cuda" else None
-        return Referee(plan, recipe, torch.device(job.device, index), launcher).run()
+        device = f"cuda:{torch.cuda.current_device()}" if job.device == "cuda" else "cpu"
+        return Referee(plan, recipe, torch.device(device), launcher).run()
 
     try:
         return conduct(job, work)

@@ -28,6 +28,8 @@ _STRONG = tuple(Shake(seed, sign * 64) for seed in (1, 2) for sign in (1, -1))
 _STRONG_NEEDS_UNIT_BELOW = 1e-5
 _SEARCH = tuple(Shake(seed, 3) for seed in range(3, 27))
 _SHORT_SEARCH = _SEARCH[:8]
+# Noise of more rounding units than this may be jumps, even if every replay has it.
+_SMOOTH_UNITS = 32
 # The worst of many rows lies about this far above the whole tensor's relative error.
 _LINE_SPREAD = 4
 # The noise of a smaller tensor can by chance be near zero in one replay.
@@ -81,19 +83,26 @@ class Tolerance:
         return _Suspect(name, distance, sketch(got, want), want.numel(), tight, grain)
 
     def _settle(self, suspects: Sequence[_Suspect]) -> list[Verdict]:
-        verdicts = [self._against_calm(suspect, _FIRST) for suspect in suspects]
-        doubtful = {i: suspects[i] for i, verdict in enumerate(verdicts) if not verdict.passed}
-        if doubtful:
-            blatant = any(map(self._is_blatant, doubtful.values()))
-            for index, suspect in doubtful.items():
-                verdicts[index] = self._against_all(suspect) if blatant else self._search(suspect)
-        return verdicts
+        verdicts = [self._against_calm(suspect) for suspect in suspects]
+        doubtful = [s for s, v in zip(suspects, verdicts, strict=True) if v is None]
+        closer_look = self._against_all if any(map(self._is_blatant, doubtful)) else self._search
+        return [v or closer_look(s) for s, v in zip(suspects, verdicts, strict=True)]
 
-    def _against_calm(self, suspect: _Suspect, shakes: Sequence[Shake]) -> Verdict:
-        samples = self.noise.samples(suspect.name, shakes)
+    def _against_calm(self, suspect: _Suspect) -> Verdict | None:
+        """A pass, if two replays are enough to show one."""
+        samples = self.noise.samples(suspect.name, _FIRST)
         pick = min if suspect.elements >= _STEADY_ELEMENTS else max
         calm = [pick(samples, key=lambda sample: sample.noise)] if samples else []
-        return self._weigh(suspect, max((s.noise for s in calm), default=0.0), calm)
+        noise = min(max((s.noise for s in calm), default=0.0), self._smooth_limit(suspect))
+        verdict = self._weigh(suspect, noise, calm)
+        return verdict if verdict.passed else None
+
+    def _smooth_limit(self, suspect: _Suspect) -> float:
+        """The most noise that is taken to be smooth without a search for jumps."""
+        size = suspect.distance.size
+        if all(4 * sample.noise >= size for sample in self.noise.samples(suspect.name, _FIRST)):
+            return math.inf  # the tensor is nothing but noise
+        return _SMOOTH_UNITS * self.noise.replays.unit * size
 
     def _is_blatant(self, suspect: _Suspect) -> bool:
         if self.noise.replays.unit > _STRONG_NEEDS_UNIT_BELOW:
@@ -118,19 +127,19 @@ class Tolerance:
     def _beside_jumps(self, suspect: _Suspect, shakes: Sequence[Shake], calm_only: bool) -> Verdict:
         samples = self.noise.samples(suspect.name, shakes)
         share = 0.0 if suspect.elements >= _STEADY_ELEMENTS else 0.25
-        calm = max(jumps.quantile([s.noise for s in samples], share), _floor(suspect))
-        jumped = jumps.jumped(samples, calm)
+        calm = min(jumps.quantile([s.noise for s in samples], share), self._smooth_limit(suspect))
+        jumped = jumps.jumped(samples, max(calm, _floor(suspect)))
         noise = calm if calm_only else jumps.leftover_noise(samples, jumped)
+        plain = self._weigh(suspect, noise, samples)
         left = jumps.unexplained(suspect.sketch, jumped)
-        if left > 0.5:
-            return self._weigh(suspect, noise, samples)
-        rest = replace(suspect.distance, error=left * suspect.distance.error, offset=0.0)
+        if plain.passed or left > 0.5:
+            return plain
+        # A flip moves single rows, so only the whole of what it leaves can be judged.
+        rest = Distance(left * suspect.distance.error, suspect.distance.size, offset=0.0, line=0.0)
         verdict = self._weigh(replace(suspect, distance=rest), noise, samples)
-        return (
-            replace(verdict, flipped=True)
-            if verdict.passed
-            else self._weigh(suspect, noise, samples)
-        )
+        # Some combination fits a few elements, whatever moved them.
+        flipped = suspect.elements >= _STEADY_ELEMENTS
+        return replace(verdict, flipped=flipped) if verdict.passed else plain
 
     def _weigh(self, suspect: _Suspect, noise: float, samples: Sequence[Sample]) -> Verdict:
         """Applies the three criteria: the whole tensor, its worst line, and a common factor."""

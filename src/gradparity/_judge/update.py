@@ -76,8 +76,9 @@ class LastPlaces:
             return _Look(name, Verdict(*worst))
         distance = measure(got.to(work) - before, change)
         if fixed is not None:
-            error = distance.error / (size or 1.0) if excess else 0.0
-            return _Look(name, Verdict(error, fixed, max(allowed, fixed * size), fixed, fixed))
+            bound = max(allowed, fixed * size)
+            criterion = _in_last_places(worst[0], (distance.error, bound))
+            return _Look(name, Verdict(*criterion, bound, fixed, fixed))
         if math.isinf(distance.error):
             return _Look(name, Verdict(math.inf, _LAST_PLACES))
         verdict = Verdict(*worst, allowed, 4 * allowed / (size or 1.0))
@@ -134,7 +135,14 @@ class LastPlaces:
             return look.verdict
         scale = look.change or 1.0
         allowed = with_ceiling(noise, look.change, self.want[look.name].numel())
-        error, tolerance = closest((look.excess / scale, allowed / scale), look.factor)
+        criterion = closest((look.excess, allowed), look.factor)
+        error, tolerance = _in_last_places(look.verdict.error, criterion)
         allowed += look.verdict.allowed
         sharpness = min(allowed / scale, look.factor[1])
         return Verdict(error, tolerance, allowed, 4 * allowed / scale, sharpness)
+
+
+def _in_last_places(worst: float, criterion: tuple[float, float]) -> tuple[float, float]:
+    """Restates a criterion on the whole tensor for its worst element, keeping the ratio."""
+    error, tolerance = criterion
+    return worst, worst * (tolerance / error) if 0 < error < math.inf else _LAST_PLACES

@@ -1,21 +1,22 @@
-"""The `loss` and `grad` stages, which one pass of the reference serves."""
+"""The reference's pass over one step, and the `grad` stage."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from gradparity._base.findings import Finding
 from gradparity._base.snapshot import Snapshot
-from gradparity._judge.assemble import Copy, Gathered, Whole
-from gradparity._judge.causes import Clues, diagnose
+from gradparity._judge.assemble import Gathered
+from gradparity._judge.case import Clues
 from gradparity._judge.compare import Result, compare
+from gradparity._judge.diagnose import diagnose
 from gradparity._judge.distance import measure
 from gradparity._judge.noise import Noise
 from gradparity._judge.tolerance import Tolerance
 from gradparity._judge.verdict import eps
+from gradparity._referee.loss_stage import LossStage
 from gradparity._referee.match import Match
 from gradparity._referee.replay import LOSS, StepReplay
 
@@ -46,7 +47,9 @@ class BackwardStage:
         self._check_reference()
         want = self._wanted_grads()
         noise = Noise({LOSS: self.outputs[LOSS], **want}, self.replay.replays())
-        findings = self._judge_loss(noise, want) or self._judge_grads(noise, want)
+        loss = LossStage(self._match, self._step, self._snapshots, self.replay, self.ends)
+        findings = loss.judge(noise, self.overflowed, lambda: self._explain_grads(noise, want))
+        findings = findings or self._judge_grads(noise, want)
         if findings:
             self._note_dropout()
         elif self._step == 0:
@@ -92,50 +95,6 @@ class BackwardStage:
             if name in self.outputs or name in on_ranks
         }
 
-    def _judge_loss(self, noise: Noise, grads: dict[str, Tensor]) -> list[Finding]:
-        match, want = self._match, {LOSS: self.outputs[LOSS]}
-        losses = {rank: s.loss for rank, s in enumerate(self._snapshots) if s.loss is not None}
-        mean = sum(loss.value for loss in losses.values()) / len(losses) if losses else math.nan
-        match.card.losses.append(mean)
-        match.card.reference_losses.append(want[LOSS].item())
-        if not losses:
-            match.card.note("No rank returned a loss, so it was judged through the gradients.")
-            return []
-        if self.overflowed and not math.isfinite(mean):
-            return []
-        got = {LOSS: Whole((Copy(want[LOSS].new_tensor(mean), tuple(losses)),), ())}
-        declared = eps(match.plan.precision.compute)
-        coarsest = max(eps(loss.dtype) for loss in losses.values())
-        grain = max(eps(self.ends[0].loss_dtype), min(declared, coarsest))
-        results = compare(got, want, Tolerance(noise, grain, match.tolerances))
-        if results[0].passed:
-            return match.conclude("loss", self._step, results, got, want, match.clues())
-        # One number shows no cause, but the gradients that follow from it may.
-        behind = self._explain_grads(noise, grads)
-        clues = match.clues(factors=[f.factor for f in behind if f.factor is not None])
-        (finding,) = match.conclude("loss", self._step, results, got, want, clues)
-        return [self._with_evidence(finding, results[0], behind)]
-
-    def _with_evidence(self, finding: Finding, result: Result, behind: list[Finding]) -> Finding:
-        layout, allowed = self._match.plan.layout, result.verdict.allowed
-        losses = {r: s.loss.value for r, s in enumerate(self._snapshots) if s.loss is not None}
-        sides = f"{self._match.card.losses[-1]:.7g} on the ranks, {self.outputs[LOSS]:.7g} plain"
-        finding = replace(finding, detail="; ".join(filter(None, [sides, finding.detail])))
-        if not self.replay.is_global:
-            own = {rank: self.ends[layout.dp_rank(rank)].loss for rank in losses}
-            wrong = tuple(r for r in losses if not abs(losses[r] - own[r]) <= allowed)
-            finding = replace(finding, ranks=wrong or finding.ranks)
-        rounded = [f for f in behind if f.cause == "precision"]
-        if finding.cause == "unknown" and 2 * len(rounded) > len(behind):
-            return replace(finding, cause="precision", detail=f"{sides}; {rounded[0].detail}")
-        first = {layout.dp_rank(rank): loss for rank, loss in reversed(losses.items())}
-        apart = any(abs(loss - first[layout.dp_rank(r)]) > allowed for r, loss in losses.items())
-        # Along `cp` each rank has the loss of its own tokens.
-        if finding.cause == "unknown" and apart and "cp" not in layout.axes:
-            detail = f"{sides}; ranks that have the same data got different losses"
-            return replace(finding, cause="replicas_differ", detail=detail, ranks=tuple(losses))
-        return finding
-
     def _judge_grads(self, noise: Noise, want: dict[str, Tensor]) -> list[Finding]:
         match = self._match
         if self.got is None:
@@ -164,7 +123,9 @@ class BackwardStage:
     def _clues(self) -> Clues:
         replay = self.replay
         return self._match.clues(
-            own_gradients=replay.own_gradients, lower_precisions=replay.lower_precisions
+            own_gradients=replay.own_gradients,
+            lower_precisions=replay.lower_precisions,
+            mistakes=replay.mistakes,
         )
 
     def _note_dropout(self) -> None:

@@ -1,7 +1,8 @@
 """What all the stages of one check share: its plan, its two sides and its score."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -10,8 +11,9 @@ from gradparity._base.mesh import Layout
 from gradparity._base.options import Options, Precision, Reference
 from gradparity._base.snapshot import Pieces, Snapshot
 from gradparity._judge.assemble import Gathered, Whole
-from gradparity._judge.causes import Clues, diagnose
+from gradparity._judge.case import Clues
 from gradparity._judge.compare import Result
+from gradparity._judge.diagnose import diagnose
 from gradparity._judge.patterns import matching
 from gradparity._referee.health import Health
 from gradparity._referee.scorecard import Scorecard
@@ -87,8 +89,8 @@ class Match:
         self.params = params
         self.reference.plain.load_params(params.tensors())
 
-    def clues(self, **known: object) -> Clues:
-        return replace(Clues(self.plan.layout, self.plan.accumulate), **known)  # type: ignore[arg-type]
+    def clues(self, **known: Any) -> Clues:
+        return Clues(self.plan.layout, self.plan.accumulate, **known)
 
     def conclude(
         self,

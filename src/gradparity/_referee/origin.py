@@ -110,10 +110,10 @@ def _in_forward(own: Trace, wrong: set[str], compared: set[str]) -> Origin:
 
 def _between(last_right: str | None, first_wrong: str) -> Origin:
     if last_right is None:
-        detail = "is already wrong, so look at the loss and at how it is scaled"
         return Origin(
             None,
-            f"The first gradient in backward, that of {_called(first_wrong)}'s output, {detail}.",
+            f"The gradient is already wrong where backward starts, at the output of "
+            f"{_called(first_wrong)}, so look at the loss and at how it is scaled.",
         )
     return Origin(
         last_right,

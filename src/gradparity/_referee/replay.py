@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gradparity._base.snapshot import Snapshot
 from gradparity._base.wording import name_dtype
+from gradparity._judge.case import Mistake
 from gradparity._judge.noise import Replays, Shake, Tensors
 from gradparity._judge.verdict import eps
 from gradparity._referee.match import Match, first_rank
@@ -85,6 +86,25 @@ class StepReplay:
     def own_gradients(self) -> Iterator[Tensors]:
         for start in self.rank_starts if len(self.rank_starts) > 1 else ():
             yield self.run([start]).grads
+
+    def mistakes(self) -> Iterator[Mistake]:
+        """The loss and the gradients that each common mistake would give."""
+        count = self._match.plan.accumulate
+        if self.is_global:
+            detail = "the plain model gives the same when it too is run on each batch apart"
+            yield Mistake("depends_on_split", detail, self.outputs(self.run(self.rank_starts)))
+        if count > 1:
+            last = [replace(s, micro_batches=s.micro_batches[-1:]) for s in self.rank_starts]
+            grads = {name: grad / count for name, grad in self.run(last).grads.items()}
+            yield Mistake("not_accumulated", "it is the gradient of the last micro-batch", grads)
+        for training, mode in ((False, "eval"), (True, "train")):
+            if any(own["training"] != training for own in self._starts[0].attributes):
+                starts = [_in_mode(start, training) for start in self._starts]
+                detail = f"the plain model gives the same in {mode} mode"
+                try:
+                    yield Mistake("training_mode", detail, self.outputs(self.run(starts)))
+                except Exception:  # the model cannot run so, and therefore the ranks did not
+                    continue
 
     def lower_precisions(self) -> Iterator[tuple[str, Tensors]]:
         """The gradients in each precision that is a common accident."""
@@ -165,3 +185,7 @@ class StepReplay:
 
     def _joined_start(self) -> Start:
         return replace(self.rank_starts[0], micro_batches=[self._batches.joined])
+
+
+def _in_mode(start: Start, training: bool) -> Start:
+    return replace(start, attributes=[own | {"training": training} for own in start.attributes])

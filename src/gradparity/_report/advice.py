@@ -50,6 +50,21 @@ ADVICE = {
         "The ranks took different paths to this collective: look for a branch on the rank or on "
         "its data near the lines named."
     ),
+    "depends_on_split": (
+        "Each rank is right about its own batch, but their mean is not the joined batch's result: "
+        "divide by the global token count, and synchronise BatchNorm and other batch statistics."
+    ),
+    "not_accumulated": (
+        "Earlier micro-batches were lost: move zero_grad out of the loop over micro-batches."
+    ),
+    "training_mode": (
+        "The ranks run in the other mode: look for an eval() or train() in the wrapper, or in code "
+        "that loads a checkpoint or validates."
+    ),
+    "weight_decay": (
+        "The two sides decay it differently: check which parameter group it is in, since wrappers "
+        "change the names and shapes that groups are chosen by."
+    ),
     "unknown": (
         "No known pattern fits: compare what the two sides do in this stage, and remove one part "
         "of the set-up at a time."

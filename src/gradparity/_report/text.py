@@ -61,7 +61,7 @@ def success_rows(report: Report) -> list[tuple[str, str]]:
 def _against(judged: Finding | Comparison) -> str:
     if not judged.tolerance:
         return f"{judged.error:.3g}, where the tolerance is 0: the values must be equal"
-    unit = "in the update" if judged.stage == "update" else "relative"
+    unit = "last places" if judged.stage == "update" else "relative"
     return f"{judged.error:.3g} against a tolerance of {judged.tolerance:.3g} ({unit})"
 
 

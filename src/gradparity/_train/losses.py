@@ -1,5 +1,6 @@
 """The loss that is used when the user gives none."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,7 +38,7 @@ def _project(output: Any, seed: int) -> Tensor:
     generator = torch.Generator().manual_seed(seed)
     weights = torch.randn(rows.shape[1], generator=generator, dtype=torch.float32, device="cpu")
     # Not a matmul, which TF32 or autocast would round.
-    return (rows * weights.to(rows)).sum(1).mean() / rows.shape[1] ** 0.5
+    return (rows * weights.to(rows)).sum(1).mean() / math.sqrt(rows.shape[1])
 
 
 def require_scalar(loss: object) -> Tensor:

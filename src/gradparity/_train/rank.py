@@ -99,6 +99,7 @@ class _Rank:
 
     def backward(self, step: int) -> Snapshot:
         random, batch = random_state(self._ctx.device), self._work.batches[step]
+        loss: Loss | None
         if self.setup.forward_backward is None:
             loss = self._accumulate(step, batch.micro)
         else:
