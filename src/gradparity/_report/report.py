@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
 
 from gradparity._base.events import CollectiveEvent, MemoryEvent, ShardingEvent
 from gradparity._base.findings import Comparison, Finding, Origin, Sharpness
+from gradparity._report.files import write_atomically
+from gradparity._report.html.page import as_fragment, as_page
+from gradparity._report.json_format import as_json, read_fields
 from gradparity._report.text import as_text
 
 
@@ -39,6 +44,27 @@ class Report:
     def worst(self) -> Comparison | None:
         """The comparison whose error is largest for its tolerance."""
         return max(self.comparisons, key=lambda comparison: comparison.ratio, default=None)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one self-contained page if `path` ends in `.html`, and otherwise JSON.
+
+        If that fails, whatever was at `path` stays as it was.
+        """
+        path = Path(path)
+        text = as_page(self) if path.suffix.lower() in (".html", ".htm") else as_json(self)
+        write_atomically(path, text.encode())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Report:
+        """Reads a report that this release, or an earlier one, saved as JSON.
+
+        Raises:
+            ValueError: The file is damaged, is not a report, or has a newer format.
+        """
+        return cls(**read_fields(Path(path).read_bytes(), os.fspath(path)))
+
+    def _repr_html_(self) -> str:
+        return as_fragment(self)
 
     def __repr__(self) -> str:
         return as_text(self)

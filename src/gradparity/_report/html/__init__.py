@@ -1,0 +1,1 @@
+"""The report as HTML, with no script and no external resource."""
