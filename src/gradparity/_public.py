@@ -8,6 +8,7 @@ from gradparity._base.findings import Finding
 from gradparity._base.mesh import Context
 from gradparity._base.options import Options, Precision, Reference, Setup
 from gradparity._probes import *  # noqa: F403
+from gradparity._report.regression import assert_same_run
 from gradparity._report.report import Report
 from gradparity._systems import *  # noqa: F403
 
@@ -22,6 +23,7 @@ __all__ = [
     "Report",
     "Setup",
     "WorkerError",
+    "assert_same_run",
     "check_parity",
     "run_on_ranks",
 ]
