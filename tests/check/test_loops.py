@@ -298,3 +298,14 @@ def test_own_tolerances_apply_by_name():
     assert check_mlp(wrapper, options=gp.Options(tolerances={"*": 2e-3})).worst.tolerance == 2e-3
     report = failure(check_mlp, wrapper, options=gp.Options(tolerances={"0.*": 2e-3}))
     assert [finding.name for finding in report.findings] == ["2.weight", "2.bias"]
+
+
+def test_own_backward_runs_for_each_micro_batch():
+    def times(factor):
+        return lambda model: gp.Setup(DDP(model), backward=lambda loss: (factor * loss).backward())
+
+    assert check_mlp(times(1), accumulate=2).worst.ratio < 1
+    first = failure(check_mlp, times(8), accumulate=2).findings[0]
+    assert (first.stage, first.cause, first.factor) == ("grad", "scaled", pytest.approx(8))
+    with pytest.raises(TypeError, match="only one of them"):
+        gp.Setup(models.mlp(), backward=print, forward_backward=print)

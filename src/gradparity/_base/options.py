@@ -30,6 +30,7 @@ class Setup:
     after_backward: Callable[..., Any] | None = None
     after_step: Callable[..., Any] | None = None
     optimizer: Any = None
+    backward: Callable[[torch.Tensor], Any] | None = None
     forward_backward: Callable[[Any, Any], Any] | None = None
     step: Callable[[Any, Any], Any] | None = None
     grad_scale: Callable[[], Any] | None = None
@@ -41,7 +42,12 @@ class Setup:
     def __post_init__(self) -> None:
         if not isinstance(self.model, nn.Module):
             raise TypeError(f"Setup takes the wrapped nn.Module first; got {self.model!r}.")
-        hooks = ("loss_fn", "after_backward", "after_step", "forward_backward", "step")
+        if self.backward is not None and self.forward_backward is not None:
+            raise TypeError(
+                "Setup(forward_backward=...) runs the whole pass, so backward=... would never be "
+                "called. Pass only one of them."
+            )
+        hooks = ("loss_fn", "after_backward", "after_step", "backward", "forward_backward", "step")
         for name in (*hooks, "grad_scale", "read_params", "read_grads", "rename"):
             require_callable(f"Setup({name}=...)", getattr(self, name), optional=True)
 

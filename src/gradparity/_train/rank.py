@@ -118,7 +118,7 @@ class _Rank:
 
     def _accumulate(self, step: int, batches: Sequence[Any]) -> Loss:
         model, loss_fn = self.setup.model, self.setup.loss_fn or self._recipe.loss_fn
-        losses = []
+        backward, losses = self.setup.backward or Tensor.backward, []
         for number, batch in enumerate(batches, 1):
             batch = fresh_copy(batch, self._ctx.device)
             sync = number == len(batches) or self._work.options.sync_each_micro_batch
@@ -126,7 +126,7 @@ class _Rank:
                 with self._probes.phase("forward", step):
                     loss = shared.compute_loss(loss_fn, model, batch)
                 with self._probes.phase("backward", step):
-                    (loss / len(batches) if len(batches) > 1 else loss).backward()
+                    backward(loss / len(batches) if len(batches) > 1 else loss)
             losses.append(_tensor_loss(loss))
         return Loss(sum(loss.value for loss in losses) / len(losses), losses[0].dtype)
 
