@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+import warnings
 from functools import partial
 
 import pytest
@@ -60,6 +61,22 @@ def test_passing_check_prints_nothing(tmp_path):
     )
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
     assert done.stdout + done.stderr == ""
+
+
+def test_the_ranks_warnings_are_stated_once_and_not_printed(capfd):
+    def wrap(model):
+        warnings.warn("mind the gap", stacklevel=1)
+        return DDP(model)
+
+    assert check_mlp(wrap).notes.count("On ranks 0, 1, UserWarning: mind the gap") == 1
+    with pytest.raises(gp.WorkerError, match="UserWarning: mind the gap"):
+        check_mlp(lambda model: wrap(model).no_such_attribute)
+    assert "mind the gap" not in capfd.readouterr().err
+
+
+def test_the_search_for_the_origin_prints_nothing_again(capfd):
+    assert failure(check_mlp, lambda model: print("wrapping")).origin is not None
+    assert capfd.readouterr().out.count("[rank 0] wrapping") == 1
 
 
 def test_origin_of_a_wrong_loss_is_the_first_module_that_differs():

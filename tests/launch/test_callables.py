@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import os
 import sys
 import threading
 
@@ -70,6 +71,38 @@ def test_ranks_run_the_loaded_code_after_its_source_is_edited(tmp_path, import_f
     user = import_from_tmp("edited_user")
     write(tmp_path / "edited_part.py", "def value(): return 'edited later'")
     assert run_on_ranks(user.ask) == ["loaded"] * 2
+
+
+def test_ranks_see_the_callers_globals(tmp_path, import_from_tmp, monkeypatch):
+    write(tmp_path / "settings.py", "FAST = False\ndef kernel(): return 'plain'")
+    source = """
+        import logging, threading, torch, settings
+
+        TARGET, SIZES = torch.randn(3), {"width": 1}
+        LOG, LOCKED = logging.getLogger("mine"), torch.nn.Identity()
+        LOCKED.lock = threading.Lock()
+
+        class Model:
+            def read(self):
+                LOG.debug(LOCKED)
+                return TARGET.tolist(), SIZES["width"], settings.FAST, settings.kernel()
+
+        def ask(ctx):
+            return Model().read()
+        """
+    os.utime(write(tmp_path / "with_globals.py", source), (0, 0))
+    os.utime(tmp_path / "settings.py", (0, 0))  # or they would go by value, as edited modules do
+    user = import_from_tmp("with_globals")
+    user.SIZES["width"] = 2
+    monkeypatch.setattr(user.settings, "FAST", True)
+    monkeypatch.setattr(user.settings, "kernel", lambda: "fused")
+    assert run_on_ranks(user.ask) == [(user.TARGET.tolist(), 2, True, "fused")] * 2
+
+
+def test_a_module_that_reads_its_rank_keeps_its_own_globals(tmp_path, import_from_tmp):
+    source = "import os\nMINE = os.environ.get('RANK')\ndef ask(_): return MINE"
+    os.utime(write(tmp_path / "ranked.py", source), (0, 0))
+    assert run_on_ranks(import_from_tmp("ranked").ask) == ["0", "1"]
 
 
 def test_a_notebook_cell():

@@ -89,9 +89,9 @@ def check_parity(
             feed = read_inputs(inputs, steps, layout.dp_size, accumulate, options.split)
         _require_joinable(feed, reference)
         plan = Plan(layout, feed, accumulate, reference, precision, probes, options)
-        report = _conduct(
-            plan, recipe, Job(layout, kind, options, recipe.arguments(), CollectiveMonitor())
-        )
+        monitor = CollectiveMonitor()
+        job = Job(layout, kind, options, recipe.arguments(), monitor, notes_warnings=True)
+        report = _conduct(plan, recipe, job)
     announce(report)
     if not report.passed:
         raise ParityError(report)

@@ -41,6 +41,8 @@ class Job:
     options: Options
     arguments: Mapping[str, Any]
     monitor: Monitor | None = None
+    notes_warnings: bool = False
+    """Whether the warnings of ranks that the launcher starts go into its notes, not to stderr."""
 
 
 class Ranks(Protocol):
@@ -69,4 +71,7 @@ class Launcher(Protocol):
         """What a report should say about how the ranks ran."""
 
     def start(self, program: Program, payloads: Sequence[Any]) -> AbstractContextManager[Ranks]:
-        """Returns without waiting for the ranks. Leaving the block stops them wherever they are."""
+        """Returns without waiting for the ranks. Leaving the block stops them wherever they are.
+
+        A later program repeats the first, so what it prints need not be shown.
+        """

@@ -22,7 +22,12 @@ class Link:
     """A thread sends the order and takes in the replies, so that the caller never has to wait."""
 
     def __init__(
-        self, rank: int, order: bytes, start: Callable[[Ends], Process], on_news: Callable[[], None]
+        self,
+        rank: int,
+        order: bytes,
+        start: Callable[[Ends], Process],
+        on_news: Callable[[], None],
+        muted: bool,
     ) -> None:
         self.rank = rank
         self.inbox: deque[Shipment] = deque()
@@ -36,8 +41,8 @@ class Link:
             self._channel, theirs = socket.socketpair()
             ranks_ends.enter_context(theirs)
             on_error.enter_context(self._channel).setblocking(True)
-            self.stdout, stdout = self._open_output("stdout", ranks_ends)
-            self.stderr, stderr = self._open_output("stderr", ranks_ends)
+            self.stdout, stdout = self._open_output(None if muted else "stdout", ranks_ends)
+            self.stderr, stderr = self._open_output(None if muted else "stderr", ranks_ends)
             self.process = start(Ends(theirs, stdout, stderr))
             on_error.pop_all()
         self._reader = threading.Thread(target=self._converse, args=([order],), daemon=True)
@@ -73,7 +78,7 @@ class Link:
         self.stdout.close()
         self.stderr.close()
 
-    def _open_output(self, stream: str, ranks_ends: ExitStack) -> tuple[Output, int]:
+    def _open_output(self, stream: str | None, ranks_ends: ExitStack) -> tuple[Output, int]:
         ours, theirs = os.pipe()
         ranks_ends.callback(os.close, theirs)
         return Output(self.rank, stream, ours), theirs

@@ -18,6 +18,7 @@ from gradparity._launch.orders import Order, Surroundings
 from gradparity._launch.parcels import pack
 from gradparity._launch.pickling import dump_arguments, unpicklable
 from gradparity._launch.processes import Ends, FreshProcess, Process
+from gradparity._launch.rank_warnings import describe_warnings
 from gradparity._launch.shipping import Shipment, ship
 from gradparity._launch.watching import WatchedRanks
 
@@ -33,7 +34,8 @@ class LocalLauncher:
         self._gpus = placement.assign_gpus(size, _count_gpus(job)) if job.device == "cuda" else None
         self.threads = placement.threads_per_rank(size, torch.get_num_threads(), env)
         note = placement.sharing_note(self._gpus) if self._gpus else None
-        self.notes = (note,) if note and "nccl" in self._backend else ()
+        self.notes = [note] if note and "nccl" in self._backend else []
+        self._has_run = False
         # Started now, so that it imports while the caller prepares.
         self._template = None
         if not job.options.fresh_interpreters:
@@ -46,9 +48,9 @@ class LocalLauncher:
             parcels = [pack((program, self._job.monitor, payload)) for payload in payloads]
         except Exception as error:
             raise unpicklable("inputs", error) from None
-        port = placement.free_port()
+        port, is_repeat, self._has_run = placement.free_port(), self._has_run, True
         with private_folders() as folders:
-            ranks = WatchedRanks(self._job, folders)
+            ranks = WatchedRanks(self._job, folders, muted=is_repeat)
             try:
                 for rank, parcel in enumerate(parcels):
                     order = self._order(rank, ship(parcel), folders, port)
@@ -57,6 +59,7 @@ class LocalLauncher:
                 yield ranks
             finally:
                 ranks.stop()
+            self.notes += () if is_repeat else describe_warnings(folders.run)
 
     def _order(self, rank: int, task: Shipment, folders: Folders, port: int) -> Order:
         layout, gpus = self._job.layout, self._gpus
@@ -72,6 +75,7 @@ class LocalLauncher:
             variables={**variables, **self._job.options.env},
             arguments=self._arguments,
             task=task,
+            diverts_warnings=self._job.notes_warnings,
         )
 
     def _starter(self, order: Order) -> Callable[[Ends], Process]:

@@ -63,6 +63,7 @@ class Order:
     variables: Mapping[str, str]
     arguments: bytes
     task: Shipment
+    diverts_warnings: bool
 
 
 class Ready(NamedTuple):

@@ -13,7 +13,8 @@ _LAST_LINES = 10
 class Output:
     """One stream of one rank. Its start is shown as it comes, and its end when the rank stops."""
 
-    def __init__(self, rank: int, stream: str, descriptor: int) -> None:
+    def __init__(self, rank: int, stream: str | None, descriptor: int) -> None:
+        """`stream` is the name of one in `sys`, or `None` to show nothing."""
         self._label = f"[rank {rank}] "
         self._stream = stream
         self._lock = threading.Lock()
@@ -54,7 +55,7 @@ class Output:
         os.close(descriptor)
 
     def _show(self, data: bytes) -> None:
-        stream = getattr(sys, self._stream)
+        stream = getattr(sys, self._stream) if self._stream else None
         if not data or stream is None:
             return
         lines = data.decode(errors="replace").splitlines()

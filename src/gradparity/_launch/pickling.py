@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import cloudpickle
 
+from gradparity._launch.module_data import Global, globals_read_by
 from gradparity._launch.sources import Sources, module_of
 
 # cloudpickle's list of the modules that go by value is global.
@@ -35,7 +36,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=5)
         self.classes: dict[int, type] = {}
-        self._sources = Sources()
+        self.code: list[object] = []
+        self.sources = Sources()
         self._registered: list[ModuleType] = []
 
     def dump(self, value: object) -> None:
@@ -59,6 +61,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return _find_lent, (_borrowed[value],)
             self.classes[id(value)] = value
         if isinstance(value, type | FunctionType | ModuleType):
+            self.code.append(value)
             self._choose_route(module_of(value))
         return super().reducer_override(value)
 
@@ -67,14 +70,14 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if module is None or module.__name__ == "__main__":
             return True
         is_local = "<" in getattr(function, "__qualname__", "<")
-        return is_local or self._sources.differs_on_ranks(module)
+        return is_local or self.sources.differs_on_ranks(module)
 
     def _choose_route(self, module: ModuleType | None) -> None:
         if module is None or sys.modules.get(module.__name__) is not module:
             return
         if module.__name__ in cloudpickle.list_registry_pickle_by_value():
             return
-        if self._sources.differs_on_ranks(module):
+        if self.sources.differs_on_ranks(module):
             cloudpickle.register_pickle_by_value(module)
             self._registered.append(module)
 
@@ -93,6 +96,7 @@ def dump_arguments(arguments: Mapping[str, Any]) -> bytes:
             pickler.dump(value)
         except Exception as error:
             raise unpicklable(name, error) from None
+    pickler.dump(_globals_to_send(pickler))
     lent = {key: kind for key, kind in pickler.classes.items() if kind.__module__ != "builtins"}
     _lent.update(lent)
     pickler.dump(lent)
@@ -110,9 +114,28 @@ def load_arguments(data: bytes) -> dict[str, Any]:
                 f"{name} could not be rebuilt on the rank. Whatever it refers to must be "
                 "importable in a new process, or be created inside the function."
             ) from error
+    for entry in unpickler.load():
+        entry.adopt()
     for key, kind in unpickler.load().items():
         _lent[key], _borrowed[kind] = kind, key
     return arguments
+
+
+def _globals_to_send(pickler: CodePickler) -> list[Global]:
+    """Those of the modules that the ranks import. Code that goes by value brings its own."""
+    return [
+        entry
+        for entry in globals_read_by(pickler.code)
+        if not pickler.sources.differs_on_ranks(sys.modules[entry.module]) and _pickles(entry)
+    ]
+
+
+def _pickles(value: object) -> bool:
+    try:
+        CodePickler(io.BytesIO()).dump(value)
+    except Exception:
+        return False
+    return True
 
 
 def _cache(function: Any, parameters: Mapping[str, Any]) -> Any:

@@ -24,6 +24,7 @@ from gradparity._launch.orders import Done, Order, Ready
 from gradparity._launch.parcels import as_original, pack, unpack
 from gradparity._launch.pickling import load_arguments
 from gradparity._launch.preloading import worth_preloading
+from gradparity._launch.rank_warnings import divert_warnings
 from gradparity._launch.shipping import collect, ship
 
 _MESSAGES_AHEAD = 16
@@ -76,6 +77,8 @@ def _prepare_process(order: Order) -> None:
     if sys.platform != "win32":
         faulthandler.register(signal.SIGUSR2, stacks)
     order.surroundings.adopt(order.variables)
+    if order.diverts_warnings:
+        divert_warnings(order.folders.run, order.rank)
     torch.set_num_threads(order.threads)
     # Forks share their generators' state, which would hide a missing broadcast.
     random.seed()

@@ -44,7 +44,7 @@ class Sources:
     def differs_on_ranks(self, module: ModuleType) -> bool:
         name = module.__name__
         if name not in self._differs:
-            self._differs[name] = _is_users(module) and (
+            self._differs[name] = is_users(module) and (
                 not _is_importable(module) or any(map(_was_edited, _with_imports(module)))
             )
         return self._differs[name]
@@ -57,7 +57,7 @@ def module_of(value: object) -> ModuleType | None:
     return sys.modules.get(name) if isinstance(name, str) else None
 
 
-def _is_users(module: ModuleType) -> bool:
+def is_users(module: ModuleType) -> bool:
     file = vars(module).get("__file__")
     return (
         isinstance(file, str)
@@ -77,7 +77,7 @@ def _with_imports(module: ModuleType) -> Iterator[ModuleType]:
             # By its type, since isinstance() would wake lazy proxies.
             if issubclass(type(value), type | FunctionType | ModuleType):
                 other = module_of(value)
-                if isinstance(other, ModuleType) and id(other) not in seen and _is_users(other):
+                if isinstance(other, ModuleType) and id(other) not in seen and is_users(other):
                     seen.add(id(other))
                     pending.append(other)
 

@@ -15,6 +15,7 @@ from gradparity._launch.folders import Folders, is_full
 from gradparity._launch.link import Link
 from gradparity._launch.parcels import unpack
 from gradparity._launch.processes import Ends, Process
+from gradparity._launch.rank_warnings import describe_warnings
 from gradparity._launch.shipping import collect
 
 _POLL_SECONDS = 0.1
@@ -24,14 +25,15 @@ _STACK_SECONDS = 2.0
 
 
 class WatchedRanks:
-    def __init__(self, job: Job, folders: Folders) -> None:
+    def __init__(self, job: Job, folders: Folders, muted: bool) -> None:
         self._job = job
         self._folders = folders
+        self._muted = muted
         self._links: list[Link] = []
         self._news = threading.Event()
 
     def add(self, order: bytes, start: Callable[[Ends], Process]) -> None:
-        self._links.append(Link(len(self._links), order, start, self._on_news))
+        self._links.append(Link(len(self._links), order, start, self._on_news, self._muted))
 
     def gather(self) -> list[Any]:
         __tracebackhide__ = True
@@ -145,7 +147,9 @@ class WatchedRanks:
                 f"The temporary folder {folder.parent} is full. Free some space in it, or point "
                 "TMPDIR at another folder."
             )
-        return WorkerError(failures.paragraphs(*parts, activity, advice))
+        return WorkerError(
+            failures.paragraphs(*parts, activity, *describe_warnings(folder), advice)
+        )
 
 
 def _is_dying(link: Link) -> bool:
