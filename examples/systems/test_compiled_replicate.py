@@ -1,0 +1,203 @@
+"""`replicate` and DDP under `torch.compile`, with the Python reducer and compiled autograd."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed._composable import replicate
+from torch.distributed._composable.replicate_with_fsdp import replicate as replicate_with_fsdp
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+import gradparity as gp
+
+BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
+
+
+class Net(nn.Module):
+    def __init__(self, width=16, checkpointed=False):
+        super().__init__()
+        self.first = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width))
+        self.second = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width))
+        self.checkpointed = checkpointed
+
+    def forward(self, x):
+        if self.checkpointed:
+            return self.second(checkpoint(self.first, x, use_reentrant=False))
+        return self.second(self.first(x))
+
+
+def check(wrapper, build=Net, width=16, **options):
+    def batch(step, rank):
+        return torch.randn(6, width)
+
+    build, probes = partial(build, width), ["collectives"]
+    return gp.check_parity(build, wrapper, torch.optim.Adam, batch, probes=probes, **options)
+
+
+def first_finding(*args, **options):
+    with pytest.raises(gp.ParityError) as caught:
+        check(*args, **options)
+    first = caught.value.report.findings[0]
+    return first.stage, first.cause
+
+
+def all_compiled(wrapper, backend="aot_eager", **options):
+    return gp.compiled(wrapper, compiled_autograd=True, backend=backend, **options)
+
+
+def test_eager_replicate():
+    check(replicate)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_compiled_replicate(backend):
+    check(all_compiled(replicate, backend))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_compiled_ddp_without_a_graph_break(backend):
+    check(all_compiled(DistributedDataParallel, backend, fullgraph=True))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_compiling_backward_alone(backend):
+    check(all_compiled(replicate, backend, forward=False, fullgraph=True))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_activation_checkpointing(backend):
+    check(all_compiled(replicate, backend), partial(Net, checkpointed=True))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("wrapper", [replicate, DistributedDataParallel])
+def test_no_all_reduce_runs_without_gradient_sync(wrapper, backend):
+    report = check(all_compiled(wrapper, backend), accumulate=3)
+    # Three backward passes reduce each gradient once between them, and parity needs the last to.
+    reduced = [e.in_bytes for e in report.collectives[0] if (e.kind, e.step) == ("all_reduce", 2)]
+    assert sum(reduced) == sum(param.nbytes for param in Net().parameters())
+
+
+def compressing(hook):
+    def wrap(model):
+        replicate(model).register_comm_hook(None, hook)
+
+    return wrap
+
+
+def bf16_hook(state, bucket):
+    """Under another name, since DDP refuses `bf16_compress_hook` by its name without CUDA."""
+    return default_hooks.bf16_compress_hook(state, bucket)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("hook", "dtype"),
+    [(bf16_hook, torch.bfloat16), (default_hooks.fp16_compress_hook, torch.float16)],
+    ids=["bfloat16", "float16"],
+)
+def test_compression_hooks(hook, dtype, backend):
+    report = check(all_compiled(compressing(hook), backend), precision=gp.Precision(reduce=dtype))
+    gp.assert_collectives(report.collectives[0], "all_reduce", phase="backward", dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("fusion", "gradients"),
+    [
+        ("concat", "unset"),
+        pytest.param("concat", "set", marks=pytest.mark.slow),
+        pytest.param("coalesced", "unset", marks=pytest.mark.slow),
+        pytest.param("coalesced", "set", marks=pytest.mark.slow),
+    ],
+)
+def test_inductor_makes_three_buckets(fusion, gradients):
+    passes = [f"fuse_ddp_with_{fusion}_op", "schedule_comm_wait"]
+    wrapper = all_compiled(
+        partial(replicate, bucket_cap_mb=2),
+        "inductor",
+        inductor_options={"_fuse_ddp_communication_passes": passes},
+    )
+    options = gp.Options(set_to_none=gradients == "unset", timeout=600)
+    events = check(wrapper, width=600, options=options).collectives[0]
+    print(*[(e.step, e.in_bytes, e.index, e.waited_at) for e in events], sep="\n")
+    gp.assert_collectives(events, "all_reduce", step=2, count=3)
+    gp.assert_launches_before_waits(events, "all_reduce", step=2)
+
+
+def tensor_parallel(model, ctx):
+    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    for half in (model.first, model.second):
+        parallelize_module(half, ctx.mesh["tp"], plan)
+    return model
+
+
+def data_and_tensor_parallel(model, ctx):
+    return replicate_with_fsdp(tensor_parallel(model, ctx), mesh=ctx.mesh["dp"])
+
+
+DP_TP = {"dp": 2, "tp": 2}
+
+
+@pytest.mark.parametrize("backend", [None, *BACKENDS])
+def test_data_and_tensor_parallel(backend):
+    wrapper = data_and_tensor_parallel
+    if backend:
+        wrapper = gp.compiled(wrapper, forward=nn.Sequential, backend=backend, fullgraph=True)
+    events = check(wrapper, mesh=DP_TP).collectives[0]
+    assert {event.ranks for event in events if event.step == 2} == {(0, 1), (0, 2)}
+
+
+def test_a_hook_that_sums_is_caught():
+    def summing_hook(state, bucket):
+        grad, _ = bucket
+        torch.distributed.all_reduce(grad)
+
+    assert first_finding(all_compiled(compressing(summing_hook))) == ("grad", "scaled")
+
+
+def test_a_check_that_compiled_nothing_fails():
+    def stay_eager(model):
+        torch.compiler.set_stance("force_eager")
+        return replicate(model)
+
+    with pytest.raises(gp.WorkerError, match="meant to compile forward"):
+        check(all_compiled(stay_eager))
+
+
+# What torch refuses, or gets wrong without a word: see docs/torch-pitfalls.md.
+
+
+def test_the_older_replicate_silently_stops_training_tensor_parallel_layers():
+    def wrap(model, ctx):
+        return replicate(tensor_parallel(model, ctx), device_mesh=ctx.mesh["dp"])
+
+    assert first_finding(wrap, mesh=DP_TP) == ("grad", "missing")
+
+
+def test_ddp_over_tensor_parallel_trains_but_hides_its_parameters():
+    def wrap(model, ctx):
+        return DistributedDataParallel(tensor_parallel(model, ctx), device_mesh=ctx.mesh["dp"])
+
+    def clip(model):
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+
+    check(wrap, mesh=DP_TP)
+    assert first_finding(wrap, mesh=DP_TP, after_backward=clip) == ("after_backward", "scaled")
+
+
+def test_torch_refuses_replicate_without_a_graph_break():
+    with pytest.raises(gp.WorkerError, match=r"torch\._dynamo\.exc\.Unsupported"):
+        check(all_compiled(replicate, fullgraph=True))
+
+
+def test_ddp_refuses_its_bfloat16_hook_in_a_build_without_cuda():
+    wrapper, precision = compressing(default_hooks.bf16_compress_hook), torch.bfloat16
+    if torch.version.cuda:
+        check(wrapper, precision=gp.Precision(reduce=precision))
+    else:
+        with pytest.raises(gp.WorkerError, match="BF16 all reduce"):
+            check(wrapper, precision=gp.Precision(reduce=precision))

@@ -1,0 +1,123 @@
+"""Two replicas of a two-stage pipeline, whose stages are wrapped in DDP or FSDP2."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+import gradparity as gp
+
+# Later versions infer shapes with a forward and a backward that DDP takes for a step.
+INFERS_SHAPES_UNSEEN = torch.__version__ < "2.12"
+
+
+class Block(nn.Module):
+    def __init__(self, spare=False):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16))
+        self.spare = nn.Linear(16, 16) if spare else None
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+def build_model(**options):
+    return nn.Sequential(*(Block(**options) for _ in range(4)))
+
+
+def ddp(stage, ctx, **options):
+    return DistributedDataParallel(stage, process_group=ctx.mesh.get_group("dp"), **options)
+
+
+def fsdp2(stage, ctx):
+    return fully_shard(stage, mesh=ctx.mesh["dp"])
+
+
+def check(wrapper, build=build_model, **options):
+    return gp.check_parity(
+        build,
+        gp.pipelined(wrapper, F.mse_loss, micro_batches=4, **options),
+        torch.optim.AdamW,
+        lambda step, rank: (torch.randn(8, 16), torch.randn(8, 16)),
+        loss_fn=lambda model, batch: F.mse_loss(model(batch[0]), batch[1]),
+        mesh={"dp": 2, "pp": 2},
+        probes=["collectives"],
+    )
+
+
+def first_finding(*args, **options):
+    with pytest.raises(gp.ParityError) as caught:
+        check(*args, **options)
+    first = caught.value.report.findings[0]
+    return first.stage, first.name, first.cause
+
+
+@pytest.mark.parametrize("checkpointing", ["never", "always", "except_last"])
+@pytest.mark.parametrize("schedule", ["GPipe", "1F1B"])
+@pytest.mark.parametrize(("wrapper", "reduction"), [(ddp, "all_reduce"), (fsdp2, "reduce_scatter")])
+def test_pipeline(wrapper, reduction, schedule, checkpointing):
+    events = check(wrapper, schedule=schedule, checkpoint=checkpointing).collectives[0]
+    gp.assert_collectives(events, "send", step=2, count=4, ranks=[0, 1])
+    gp.assert_collectives(events, reduction, step=2, count=1, ranks=[0, 2])
+
+
+@pytest.mark.parametrize("schedule", ["GPipe", "1F1B"])
+def test_find_unused_parameters(schedule):
+    wrapper = partial(ddp, find_unused_parameters=True)
+    check(wrapper, partial(build_model, spare=True), schedule=schedule)
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "schedule"), [(ddp, "Interleaved1F1B"), (fsdp2, "InterleavedZeroBubble")]
+)
+def test_two_stages_on_each_rank(wrapper, schedule):
+    check(wrapper, schedule=schedule)
+
+
+def test_stages_without_a_wrapper_are_caught():
+    assert first_finding(None) == ("grad", "0.layers.0.weight", "not_reduced")
+
+
+# What torch refuses, or gets wrong without a word: see docs/torch-pitfalls.md.
+
+
+@pytest.mark.parametrize("schedule", ["GPipe", "1F1B"])
+def test_torch_refuses_static_graph(schedule):
+    with pytest.raises(gp.WorkerError, match="expect_autograd_hooks_"):
+        check(partial(ddp, static_graph=True), schedule=schedule)
+
+
+def test_static_graph_with_inferred_shapes_is_refused_or_silently_wrong():
+    wrapper = partial(ddp, static_graph=True)
+    if INFERS_SHAPES_UNSEEN:
+        with pytest.raises(gp.WorkerError, match="expect_autograd_hooks_"):
+            check(wrapper, infer_shapes=True)
+    else:
+        finding = first_finding(wrapper, infer_shapes=True)
+        assert finding == ("grad", "2.layers.0.weight", "not_reduced")
+
+
+def test_newer_torch_refuses_ddp_with_inferred_shapes():
+    if INFERS_SHAPES_UNSEEN:
+        check(ddp, infer_shapes=True)
+    else:
+        with pytest.raises(gp.WorkerError, match="rebuilt parameter indices"):
+            check(ddp, infer_shapes=True)
+
+
+def test_ddp_is_silently_wrong_under_zero_bubble():
+    finding = first_finding(ddp, schedule="InterleavedZeroBubble")
+    assert finding == ("grad", "1.layers.0.weight", "not_reduced")
+
+
+def test_reentrant_checkpointing_silently_freezes_the_first_stage():
+    def reentrant(stage, ctx):
+        stage.forward = partial(checkpoint, stage.forward, use_reentrant=True)
+        return fsdp2(stage, ctx)
+
+    assert first_finding(reentrant) == ("grad", "0.layers.0.weight", "missing")
