@@ -8,6 +8,7 @@ raise `VERSION` and keep a reader for the old one.
 from __future__ import annotations
 
 import json
+import re
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
@@ -148,7 +149,7 @@ def _parse(content: bytes, source: str) -> object:
         raise _damaged(source, f"byte {error.start} is not {error.encoding} text") from None
     if not text.strip():
         raise _damaged(source, "it is empty")
-    if text.lstrip().startswith("<"):
+    if re.match(r"\s*<[!?a-zA-Z]", text):
         raise ValueError(
             f"{source} is HTML or XML, which cannot be loaded. Save the report as .json too."
         )
@@ -163,6 +164,8 @@ def _require_consistent(fields: dict[str, Any]) -> None:
         raise ValueError("losses and reference_losses differ in length")
     if len({len(fields[probe]) for probe in ("sharding", "collectives", "memory")}) > 1:
         raise ValueError("sharding, collectives and memory differ in their number of ranks")
+    if not fields["findings"] and any(c.error > c.tolerance for c in fields["comparisons"]):
+        raise ValueError("it has an error above its tolerance, but has no findings")
     places = Counter((c.step, c.stage, c.name) for c in fields["comparisons"])
     for (step, stage, name), count in places.items():
         if step >= fields["steps"]:

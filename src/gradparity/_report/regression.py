@@ -26,11 +26,12 @@ def assert_same_run(first: Run, second: Run, *, ignore: Collection[str] = ()) ->
 
     Raises:
         AssertionError: The runs differ. The message names the first step, stage and tensor.
-        ValueError: A file cannot be read, or the runs are too incomplete to prove anything.
+        ValueError: A file cannot be read, or equality would prove nothing.
     """
     __tracebackhide__ = True
     ignored = _as_stages(ignore)
     reports = _as_report("first", first), _as_report("second", second)
+    _require_two(first, second)
     difference = next(_differences(*reports, ignored), None) or _unequal_ends(*reports)
     if difference:
         raise AssertionError("\n  ".join([difference, *_circumstances(*reports)]))
@@ -53,6 +54,15 @@ def _as_report(which: str, run: Run) -> Report:
             f"{type(run).__name__}. A failed check's report is on ParityError.report."
         )
     return run if isinstance(run, Report) else Report.load(run)
+
+
+def _require_two(first: Run, second: Run) -> None:
+    if isinstance(first, Report) or isinstance(second, Report):
+        is_one = first is second
+    else:
+        is_one = os.path.samefile(first, second)
+    if is_one:
+        raise ValueError("Both arguments are the same run, which proves nothing. Pass two runs.")
 
 
 class _Record:

@@ -52,7 +52,7 @@ class Report:
         """
         path = Path(path)
         text = as_page(self) if path.suffix.lower() in (".html", ".htm") else as_json(self)
-        write_atomically(path, text.encode())
+        write_atomically(path, text.encode(errors="backslashreplace"))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Report:
