@@ -23,6 +23,11 @@ WRONG = {
     "builder returns no model": ({"ref_builder": lambda: 3}, TypeError, "must return an nn.Module"),
     "builder needs arguments": ({"ref_builder": nn.Linear}, TypeError, "functools.partial"),
     "lazy model": ({"ref_builder": lambda: nn.LazyLinear(4)}, ValueError, "Run one forward"),
+    "too large": (
+        {"ref_builder": lambda: nn.Linear(2**21, 2**21, device="meta")},
+        ValueError,
+        "does not fit.*GiB of CPU memory.*fewer or narrower layers",
+    ),
     "module for wrapper": ({"dist_wrapper": models.mlp()}, TypeError, "wraps one on each rank"),
     "wrapper of three": ({"dist_wrapper": lambda a, b, c: a}, TypeError, r"\(model, ctx\)"),
     "optimizer instance": ({"optim": torch.optim.SGD([X])}, TypeError, "Pass the class"),

@@ -215,7 +215,9 @@ def test_step_that_says_it_skipped_must_not_move_anything():
         return wrap
 
     assert has_note(check_mlp(skipping_first(True)), "skipped at step 0")
-    assert verdict(failure(check_mlp, skipping_first(False)))[::2] == ("update", "unexpected")
+    report = failure(check_mlp, skipping_first(False))
+    assert verdict(report)[::2] == ("update", "unexpected")
+    assert has_note(report, "Setup(step=...)", "after_backward")
 
 
 def master_weights(model, divisor=2):

@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from probe_models import Block, Net, fsdp2
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import gradparity as gp
@@ -160,3 +161,21 @@ def test_a_late_partner_is_no_deadlock(late):
         sender.join()
 
     check_with(meet, device="cpu")
+
+
+def test_a_module_that_the_wrapper_replaces_is_not_kept_alive():
+    def build():
+        return torch.nn.Sequential(*(torch.nn.Linear(500, 500, bias=False) for _ in range(8)))
+
+    def replace_and_shard(model, ctx):
+        for index in range(len(model)):
+            new = torch.nn.Linear(500, 500, bias=False, device="meta")
+            new.weight = model[index].weight
+            model[index] = fully_shard(new, mesh=ctx.mesh)
+        return fully_shard(model, mesh=ctx.mesh)
+
+    report = gp.check_parity(
+        build, replace_and_shard, torch.optim.SGD, torch.randn(4, 500), 1, probes=["memory"]
+    )
+    # 8 MB of weights and one layer's shards. With all the old layers kept, it would be 12 MB.
+    gp.assert_memory_within(report.memory[0], {"setup": 10_000_000})

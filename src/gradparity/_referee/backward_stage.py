@@ -121,10 +121,11 @@ class BackwardStage:
         return compare(got, want, Tolerance(noise, self.replay.grain, self._match.tolerances))
 
     def _clues(self) -> Clues:
-        replay = self.replay
+        replay, card = self.replay, self._match.card
+        same_loss = card.losses[-1] == replay.mean_loss(self.ends)
         return self._match.clues(
             own_gradients=replay.own_gradients,
-            lower_precisions=replay.lower_precisions,
+            lower_precisions=lambda: replay.lower_precisions(same_loss),
             mistakes=replay.mistakes,
         )
 

@@ -14,7 +14,7 @@ from gradparity._judge.noise import Replays, Shake, Tensors
 from gradparity._judge.verdict import eps
 from gradparity._referee.match import Match, first_rank
 from gradparity._train.arithmetic import Arithmetic, restoring, rounding_unit, shake_in_place
-from gradparity._train.passes import Pass, Start
+from gradparity._train.passes import End, Pass, Start
 from gradparity._train.tracing import Trace, tracing, tracing_params
 
 LOSS = "loss"
@@ -45,12 +45,16 @@ class StepReplay:
 
     def outputs(self, done: Pass) -> dict[str, Tensor]:
         """The loss and the gradients."""
+        dtype = torch.promote_types(done.ends[0].loss_dtype, torch.float32)
+        loss = torch.tensor(self.mean_loss(done.ends), dtype=dtype, device="cpu")
+        return {LOSS: loss, **done.grads}
+
+    def mean_loss(self, ends: Sequence[End]) -> float:
+        """Over the ranks that have a loss."""
         layout = self._match.plan.layout
         ranks = [rank for rank, s in enumerate(self._snapshots) if s.loss is not None] or [0]
-        ends = done.ends if len(done.ends) == 1 else [done.ends[layout.dp_rank(r)] for r in ranks]
-        dtype = torch.promote_types(ends[0].loss_dtype, torch.float32)
-        loss = sum(end.loss for end in ends) / len(ends)
-        return {LOSS: torch.tensor(loss, dtype=dtype, device="cpu"), **done.grads}
+        ends = ends if len(ends) == 1 else [ends[layout.dp_rank(rank)] for rank in ranks]
+        return sum(end.loss for end in ends) / len(ends)
 
     def replays(self) -> Replays:
         return Replays(
@@ -106,16 +110,21 @@ class StepReplay:
                 except Exception:  # the model cannot run so, and therefore the ranks did not
                     continue
 
-    def lower_precisions(self) -> Iterator[tuple[str, Tensors]]:
-        """The gradients in each precision that is a common accident."""
+    def lower_precisions(self, same_loss: bool) -> Iterator[tuple[str, Tensors]]:
+        """The gradients in each precision that is a common accident.
+
+        Equal losses leave only the reduction in doubt. That spares the passes in half precision,
+        which can take minutes on a CPU.
+        """
         base = self._reference.arithmetic
         guesses = {}
         for dtype in (torch.bfloat16, torch.float16, torch.float32):
             if any(eps(param.dtype) < eps(dtype) for param in self._params()):
                 name = name_dtype(dtype)
                 guesses[f"a reduction in {name}"] = replace(base, reduce_dtype=dtype)
-                guesses[f"computing in {name}"] = replace(base, param_dtype=dtype)
-                if dtype.itemsize == 2:
+                if not same_loss:
+                    guesses[f"computing in {name}"] = replace(base, param_dtype=dtype)
+                if not same_loss and dtype.itemsize == 2:
                     guesses[f"autocast to {name}"] = replace(base, autocast=dtype)
         guesses["a reduction in float8_e4m3fn"] = replace(base, reduce_dtype=torch.float8_e4m3fn)
         guesses["a reduction in float8_e5m2"] = replace(base, reduce_dtype=torch.float8_e5m2)

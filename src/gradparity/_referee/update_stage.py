@@ -47,6 +47,11 @@ class UpdateStage:
         results = self._compare(declared, {} if saw_grads else match.update_noise)
         clues = match.clues(before=self._before)
         findings = match.conclude("update", self._step, results, self._got, want, clues)
+        if findings and "step" in match.overrides:
+            match.card.note(
+                "If Setup(step=...) changes the gradients before it steps, as an engine that clips "
+                "does, give the reference the same with after_backward."
+            )
         if findings:
             return self._with_muon_explained(findings) if declared is None else findings
         reference.optimization.schedule()

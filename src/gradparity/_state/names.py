@@ -1,6 +1,7 @@
 """Gives the modules and tensors of a wrapped model the names they have in the plain one."""
 
 from collections.abc import Callable, Iterator
+from weakref import ref
 
 from torch import nn
 
@@ -28,27 +29,28 @@ class Names:
     """
 
     def __init__(self, plain: nn.Module | None = None) -> None:
-        self._known: dict[int, tuple[nn.Module, list[str]]] = {}
+        # Weakly, or a module that the wrapper replaces would keep its whole weight in memory.
+        self._known: dict[int, tuple[ref[nn.Module], list[str]]] = {}
         self._rename: Callable[[str], str] | None = None
         self._paths: dict[str, str] = {}
         self._plain_paths: set[str] = set()
         for _, name, module in list(self.walk(plain)) if plain is not None else ():
-            self._known.setdefault(id(module), (module, []))[1].append(name)
+            self._known.setdefault(id(module), (ref(module), []))[1].append(name)
             self._plain_paths.add(name)
 
     def adopt(self, wrapped: nn.Module, rename: Callable[[str], str] | None = None) -> None:
-        """Learns the wrapped model, and lets go of the modules that it no longer holds."""
+        """Learns the wrapped model."""
         self._rename = rename
-        # The user's `rename` is written against the wrapped model's own structure.
-        kept = set() if rename else {id(module) for module in wrapped.modules()}
-        self._known = {key: entry for key, entry in self._known.items() if key in kept}
+        if rename:  # It is written against the wrapped model's own structure.
+            self._known = {}
         self._paths = {path: name for path, name, _ in self.walk(wrapped)}
 
     def walk(
         self, module: nn.Module, path: str = "", name: str = ""
     ) -> Iterator[tuple[str, str, nn.Module]]:
         """Yields `(path in the wrapped model, name before any rename, module)`, parents first."""
-        if id(module) in self._known and name not in (known := self._known[id(module)][1]):
+        original, known = self._known.get(id(module), (None, []))
+        if original is not None and original() is module and name not in known:
             name = known[0]
         yield path, name, module
         for edge, child in wrappers.children(module):

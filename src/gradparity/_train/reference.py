@@ -18,6 +18,7 @@ from gradparity._train import step as shared
 from gradparity._train.arithmetic import Arithmetic
 from gradparity._train.passes import Replayer
 from gradparity._train.randomness import set_random_state
+from gradparity._train.room import require_room
 
 _ADAPTIVE = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "NAdam", "RAdam", "RMSprop")
 
@@ -27,12 +28,12 @@ class ReferenceTrainer:
         self, recipe: shared.Recipe, reference: Reference, options: Options, device: torch.device
     ) -> None:
         self.recipe, self.device = recipe, device
-        # `move_model` concerns the ranks, whose wrapper then moves it. The reference has none.
-        inner = shared.build_model(recipe, options.seed, device, move=True)
+        inner = shared.build_model(recipe, options.seed, device, move=False)
+        require_room(inner, device)
         self.on_meta = [name for name, t in _named_tensors(inner) if t.is_meta]
         if self.on_meta:
             materialize(inner, device)
-            inner.to(device)
+        inner.to(device)  # `move_model` concerns the ranks, whose wrapper then moves it
         names = Names(inner)
         model = _wrapped(inner, reference.wrapper, self._context())
         names.adopt(model)
