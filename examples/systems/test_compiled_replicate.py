@@ -64,6 +64,11 @@ def test_compiled_ddp_without_a_graph_break(backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+def test_compiling_forward_alone_with_the_default_reducer(backend):
+    check(gp.compiled(DistributedDataParallel, backend=backend))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_compiling_backward_alone(backend):
     check(all_compiled(replicate, backend, forward=False, fullgraph=True))
 
@@ -187,6 +192,14 @@ def test_ddp_over_tensor_parallel_trains_but_hides_its_parameters():
 
     check(wrap, mesh=DP_TP)
     assert first_finding(wrap, mesh=DP_TP, after_backward=clip) == ("after_backward", "scaled")
+
+
+def test_ddp_around_torchs_own_modules_silently_compiles_nothing():
+    def build(width):
+        return nn.Sequential(nn.Linear(width, width), nn.Tanh())
+
+    with pytest.raises(gp.WorkerError, match="meant to compile forward"):
+        check(gp.compiled(DistributedDataParallel, backend="aot_eager"), build)
 
 
 def test_torch_refuses_replicate_without_a_graph_break():

@@ -21,7 +21,6 @@ from torchao.float8.fsdp_utils import WeightWithDynamicFloat8CastTensor
 import gradparity as gp
 
 ADAM = partial(torch.optim.Adam, lr=1e-2)
-PATIENT = gp.Options(timeout=600)  # Inductor takes long on a cold cache.
 VOCABULARY = 32
 
 
@@ -86,6 +85,19 @@ def check(wrapper, build=Transformer, inputs=tokens, **options):
     return gp.check_parity(build, wrapper, ADAM, inputs, **options)
 
 
+def check_compiled(wrapper, blocks, backend, *args):
+    """Inductor fuses roundings away, so the reference is compiled in the same way."""
+
+    def compiled_alike(model, ctx):
+        for module in float8(model, ctx).modules():
+            if isinstance(module, blocks):
+                module.compile(backend=backend, fullgraph=True)
+
+    torch.compiler.reset()  # The reference compiles in this process, which all tests share.
+    wrapper = gp.compiled(wrapper, forward=blocks, backend=backend, fullgraph=True)
+    check(wrapper, *args, reference=gp.Reference(compiled_alike), options=gp.Options(timeout=600))
+
+
 def first_finding(*args, **options):
     with pytest.raises(gp.ParityError) as caught:
         check(*args, **options)
@@ -104,7 +116,7 @@ def transformer_cases():
     for case in product(WRAPPERS, backends, dtypes, ["trained", "frozen"]):
         is_quick = case[1] is None or case in [
             ("plain_all_gather", "aot_eager", "float32", "trained"),
-            ("precomputed_scales", "inductor", "bfloat16", "frozen"),
+            ("precomputed_scales", "aot_eager", "bfloat16", "frozen"),
         ]
         yield pytest.param(*case, marks=() if is_quick else pytest.mark.slow)
 
@@ -113,18 +125,12 @@ def transformer_cases():
     ("gathering", "backend", "dtype", "first_block"), list(transformer_cases())
 )
 def test_transformer(gathering, backend, dtype, first_block):
-    def compiled_alike(model, ctx):
-        for block in float8(model, ctx).blocks:
-            block.compile(backend=backend, fullgraph=True)
-
-    wrapper, reference = WRAPPERS[gathering], float8
-    if backend:
-        torch.compiler.reset()  # The reference compiles in this process, which all tests share.
-        wrapper = gp.compiled(wrapper, forward=Block, backend=backend, fullgraph=True)
-        reference = compiled_alike
     tied, frozen = gathering == "plain_all_gather", first_block == "frozen"
     build = partial(Transformer, dtype=getattr(torch, dtype), tied=tied, frozen=frozen)
-    check(wrapper, build, reference=gp.Reference(wrapper=reference), options=PATIENT)
+    if backend:
+        check_compiled(WRAPPERS[gathering], Block, backend, build)
+    else:
+        check(WRAPPERS[gathering], build)
 
 
 def test_a_gradient_that_is_off_by_a_hundredth_is_caught():
@@ -140,6 +146,13 @@ def test_a_gradient_that_is_off_by_a_hundredth_is_caught():
 @pytest.mark.parametrize("all_gather", [False, True])
 def test_one_module(all_gather):
     check(partial(float8_fsdp2, all_gather=all_gather), partial(nn.Linear, 32, 32), vectors)
+
+
+def test_one_module_under_inductor():
+    def build():
+        return nn.Sequential(nn.Linear(32, 32))
+
+    check_compiled(float8_fsdp2, nn.Sequential, "inductor", build, vectors)
 
 
 def three_linears():

@@ -81,8 +81,9 @@ class _Compiler:
         if not self._has_run:
             raise RuntimeError(
                 f"This check was meant to compile {self._phase}, but no compiled graph ran in it. "
-                "Look for TORCHDYNAMO_DISABLE, torch.compiler.disable, set_stance or a reached "
-                "recompile limit; TORCH_LOGS=dynamo shows what was skipped."
+                "Look for TORCHDYNAMO_DISABLE, torch.compiler.disable, set_stance, a reached "
+                "recompile limit, or a model made of torch.nn's classes alone, which dynamo skips "
+                "inside DDP. TORCH_LOGS=dynamo shows what was skipped."
             )
         self._has_run = False
 

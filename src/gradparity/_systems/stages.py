@@ -67,7 +67,8 @@ def even_split(model: nn.Module, count: int) -> list[list[str]]:
 
 
 def read_stage_names(stages: Iterable[Iterable[str]]) -> list[list[str]]:
-    listed = [[stage] if isinstance(stage, str) else stage for stage in stages]
+    given = stages if isinstance(stages, Iterable) else ()
+    listed = [[stage] if isinstance(stage, str) else stage for stage in given]
     names = [list(stage) if isinstance(stage, Iterable) else [] for stage in listed]
     if not names or not all(own and all(isinstance(n, str) and n for n in own) for own in names):
         raise TypeError(
