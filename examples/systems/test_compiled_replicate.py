@@ -30,12 +30,13 @@ class Net(nn.Module):
         return self.second(self.first(x))
 
 
-def check(wrapper, build=Net, width=16, **options):
+def check(wrapper, build=Net, width=16, set_to_none=True, **rest):
     def batch(step, rank):
         return torch.randn(6, width)
 
-    build, probes = partial(build, width), ["collectives"]
-    return gp.check_parity(build, wrapper, torch.optim.Adam, batch, probes=probes, **options)
+    options = gp.Options(set_to_none=set_to_none, timeout=600)  # Inductor may take minutes.
+    build, probes, optim = partial(build, width), ["collectives"], torch.optim.Adam
+    return gp.check_parity(build, wrapper, optim, batch, probes=probes, options=options, **rest)
 
 
 def first_finding(*args, **options):
@@ -110,6 +111,20 @@ def test_compression_hooks(hook, dtype, backend):
     gp.assert_collectives(report.collectives[0], "all_reduce", phase="backward", dtype=dtype)
 
 
+def bucketed_all_reduces(fusion, gradients, reorder=False):
+    options = {
+        "_fuse_ddp_communication_passes": [f"fuse_ddp_with_{fusion}_op", "schedule_comm_wait"],
+        "reorder_for_locality": reorder,
+        "reorder_for_peak_memory": reorder,
+    }
+    wrapper = all_compiled(
+        partial(replicate, bucket_cap_mb=2), "inductor", inductor_options=options
+    )
+    events = check(wrapper, width=600, set_to_none=gradients == "unset").collectives[0]
+    gp.assert_collectives(events, "all_reduce", step=2, count=3)
+    return [event for event in events if event.step == 2]
+
+
 @pytest.mark.parametrize(
     ("fusion", "gradients"),
     [
@@ -119,18 +134,8 @@ def test_compression_hooks(hook, dtype, backend):
         pytest.param("coalesced", "set", marks=pytest.mark.slow),
     ],
 )
-def test_inductor_makes_three_buckets(fusion, gradients):
-    passes = [f"fuse_ddp_with_{fusion}_op", "schedule_comm_wait"]
-    wrapper = all_compiled(
-        partial(replicate, bucket_cap_mb=2),
-        "inductor",
-        inductor_options={"_fuse_ddp_communication_passes": passes},
-    )
-    options = gp.Options(set_to_none=gradients == "unset", timeout=600)
-    events = check(wrapper, width=600, options=options).collectives[0]
-    print(*[(e.step, e.in_bytes, e.index, e.waited_at) for e in events], sep="\n")
-    gp.assert_collectives(events, "all_reduce", step=2, count=3)
-    gp.assert_launches_before_waits(events, "all_reduce", step=2)
+def test_inductor_launches_three_buckets_before_it_waits(fusion, gradients):
+    gp.assert_launches_before_waits(bucketed_all_reduces(fusion, gradients))
 
 
 def tensor_parallel(model, ctx):
@@ -200,6 +205,17 @@ def test_ddp_around_torchs_own_modules_silently_compiles_nothing():
 
     with pytest.raises(gp.WorkerError, match="meant to compile forward"):
         check(gp.compiled(DistributedDataParallel, backend="aot_eager"), build)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fusion", "gradients"), [("concat", "set"), ("coalesced", "unset")])
+def test_inductors_default_reordering_undoes_the_overlap(fusion, gradients):
+    events = bucketed_all_reduces(fusion, gradients, reorder=True)
+    if torch.__version__ >= "2.14":
+        gp.assert_launches_before_waits(events)
+    else:
+        with pytest.raises(AssertionError, match="launched after the wait"):
+            gp.assert_launches_before_waits(events)
 
 
 def test_torch_refuses_replicate_without_a_graph_break():

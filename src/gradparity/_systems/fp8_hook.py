@@ -51,16 +51,18 @@ def fp8_compress_hook(
     state = state if isinstance(state, Fp8HookState) else Fp8HookState(state)
     if isinstance(bucket, tuple):
         return _average_one(state, *bucket)
-    buffer = _require_dense(bucket.buffer())
-    grads = buffer.split([grad.numel() for grad in bucket.gradients()])
+    buffer, params = bucket.buffer(), bucket.parameters()
+    _require_dense_and_real(buffer, *params)
+    grads = buffer.split([param.numel() for param in params])
     with _beside_backward(buffer.device):
-        _average(state, bucket.parameters(), grads)
+        _average(state, params, grads)
         return _finished(buffer)
 
 
 def _average_one(state: Fp8HookState, grad: Tensor, param: Tensor) -> torch.futures.Future[Tensor]:
     """DDP's Python reducer passes one gradient in place of a bucket, and awaits no future."""
-    flat = _require_dense(grad).flatten()
+    _require_dense_and_real(grad)
+    flat = grad.flatten()
     _average(state, [param], [flat])
     return _finished(grad.copy_(flat.view(grad.shape)))
 
@@ -112,13 +114,12 @@ def _unpack(wire: Wire, rows: Tensor, grads: Sequence[Tensor]) -> None:
             grads[segment.tensor][segment.in_tensor] = mean
 
 
-def _require_dense(grad: Tensor) -> Tensor:
-    if grad.is_sparse or grad.is_complex():
+def _require_dense_and_real(*tensors: Tensor) -> None:
+    if any(tensor.is_sparse or tensor.is_complex() for tensor in tensors):
         raise TypeError(
             "fp8_compress_hook takes dense, real gradients only. Build embeddings with "
             "sparse=False, and keep complex parameters as torch.view_as_real gives them."
         )
-    return grad
 
 
 @contextmanager
