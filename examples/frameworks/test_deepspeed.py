@@ -33,16 +33,10 @@ def initialize(model, *, stage, optim=ADAMW, **config):
     config |= {"train_micro_batch_size_per_gpu": ROWS, "zero_optimization": {"stage": stage}}
     optimizer = optim(model.parameters())
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
-
-    def forward_backward(engine, batch):
-        loss = loss_fn(engine, batch)
-        engine.backward(loss)
-        return loss
-
     return gp.Setup(
         engine,
         optimizer=optimizer,
-        forward_backward=forward_backward,
+        backward=engine.backward,
         step=lambda engine, _: engine.step(),
         read_params=lambda _: {n: safe_get_full_fp32_param(p) for n, p in model.named_parameters()},
         read_grads=lambda _: {n: safe_get_full_grad(p) for n, p in model.named_parameters()},

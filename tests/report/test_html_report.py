@@ -109,13 +109,19 @@ def test_many_steps_share_columns_and_the_worst_shows():
 
 
 def test_both_loss_curves_are_drawn_to_one_scale():
-    page = parse(replace(passing(), losses=[3.0, 2.0, 1.0], reference_losses=[1.0, 2.0, 3.0]))
+    losses = [3.0, 2.0, 1.0]
+    page = parse(replace(passing(), losses=losses, reference_losses=losses[::-1], comparisons=[]))
     reference, ranks = (
         [float(point.split(",")[1]) for point in curve.get("points").split()]
         for curve in page.iter("polyline")
     )
     assert ranks == reference[::-1] and ranks[0] < ranks[1] < ranks[2]  # y grows downwards
     assert "at most 2 apart, at step 0" in text_of(page)
+
+
+def test_losses_that_were_judged_equal_are_said_to_coincide():
+    losses = [loss + 1e-12 for loss in failing().losses]  # below the last place of float32
+    assert "The curves coincide." in text_of(parse(replace(failing(), losses=losses)))
 
 
 @pytest.mark.parametrize("losses", [[1.0], [1.0, 1.0], [1e308, -1e308], [1.0, math.inf, 2.0]])

@@ -73,6 +73,8 @@ def _largest_gap(report: Report) -> str:
     gaps = {step: abs(got - want) for step, (got, want) in pairs if math.isfinite(got - want)}
     if not gaps:
         return "No step has a finite loss on both sides."
+    # The ranks' mean is kept in float64, but was judged in the loss's own dtype.
+    gaps |= {c.step: 0.0 for c in report.comparisons if c.stage == "loss" and not c.error}
     step = max(gaps, key=gaps.__getitem__)
     if not gaps[step]:
         return "The curves coincide."
