@@ -68,10 +68,18 @@ def test_the_ranks_warnings_are_stated_once_and_not_printed(capfd):
         warnings.warn("mind the gap", stacklevel=1)
         return DDP(model)
 
-    assert check_mlp(wrap).notes.count("On ranks 0, 1, UserWarning: mind the gap") == 1
+    for _ in range(8):  # Reading them must not race with the removal of the ranks' files.
+        assert check_mlp(wrap, steps=1).notes.count("On ranks 0, 1, UserWarning: mind the gap") == 1
     with pytest.raises(gp.WorkerError, match="UserWarning: mind the gap"):
         check_mlp(lambda model: wrap(model).no_such_attribute)
     assert "mind the gap" not in capfd.readouterr().err
+
+
+def test_a_ranks_traceback_starts_at_the_users_line():
+    with pytest.raises(gp.WorkerError) as caught:
+        check_mlp(lambda model: 1 / 0)
+    files = [line for line in str(caught.value).splitlines() if line.startswith("  File")]
+    assert len(files) == 1 and __file__ in files[0]
 
 
 def test_the_search_for_the_origin_prints_nothing_again(capfd):

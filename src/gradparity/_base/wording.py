@@ -28,8 +28,9 @@ def runs_of(indices: Sequence[int]) -> str:
     return some((part for group in parts for part in group), 6)
 
 
-def name_ranks(ranks: Sequence[int]) -> str:
-    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {runs_of(sorted(ranks))}"
+def name_ranks(ranks: Iterable[int]) -> str:
+    listed = sorted(ranks)
+    return f"rank {listed[0]}" if len(listed) == 1 else f"ranks {runs_of(listed)}"
 
 
 def name_dtype(dtype: torch.dtype) -> str:

@@ -8,7 +8,10 @@ import textwrap
 import time
 import traceback
 from collections.abc import Iterable, Mapping
+from types import TracebackType
 from typing import NamedTuple
+
+from gradparity._base.wording import name_ranks
 
 START_UP_SECONDS = 120.0
 """The least that imports and joining the group may take, however short the time-out is."""
@@ -28,9 +31,7 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException, rank: int) -> Failure:
-        when, frames = time.time(), error.__traceback__
-        while frames and frames.tb_next and _is_ours(frames.tb_frame.f_code.co_filename):
-            frames = frames.tb_next
+        when, frames = time.time(), _from_the_first_call_out(error.__traceback__)
         trace = "".join(traceback.format_exception(type(error), error, frames))
         if isinstance(error, SystemExit):
             return cls(when, rank, f"called sys.exit({error.code!r}).", trace)
@@ -76,13 +77,16 @@ def describe_output(rank: int, text: str) -> str:
     return f"Rank {rank} last wrote:\n{textwrap.indent(text, '  ')}" if text else ""
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
-    listed = [str(rank) for rank in ranks]
-    return f"rank{'s' if len(listed) > 1 else ''} {', '.join(listed)}"
-
-
 def paragraphs(*parts: str) -> str:
     return "\n\n".join(part for part in parts if part)
+
+
+def _from_the_first_call_out(frames: TracebackType | None) -> TracebackType | None:
+    """Drops our own frames that lead to the user's code or to torch."""
+    outside = frames
+    while outside and outside.tb_frame.f_code.co_filename.startswith(_PACKAGE + os.sep):
+        outside = outside.tb_next
+    return outside or frames
 
 
 def _is_ours(file: str) -> bool:

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from gradparity._base.errors import WorkerError
+from gradparity._base.wording import name_ranks
 from gradparity._launch import failures
 from gradparity._launch.contract import Job, Launcher, Program, Ranks
 from gradparity._launch.failures import Failure
@@ -225,7 +226,7 @@ def _patience_at_entry(job: Job) -> float:
 
 def _describe_absence(ranks: list[int]) -> str:
     return (
-        f"Timed out waiting for {failures.name_ranks(ranks)} to join the check. Where a process "
+        f"Timed out waiting for {name_ranks(ranks)} to join the check. Where a process "
         "group exists, every rank of it must make the same call."
     )
 

@@ -57,9 +57,10 @@ class LocalLauncher:
                     # Joined into a copy, since the caller may write to the batches from here on.
                     ranks.add(b"".join(wire.encode(order)), self._starter(order))
                 yield ranks
+                # Before the ranks are stopped, upon which the template removes their folders.
+                self.notes += () if is_repeat else describe_warnings(folders.run)
             finally:
                 ranks.stop()
-            self.notes += () if is_repeat else describe_warnings(folders.run)
 
     def _order(self, rank: int, task: Shipment, folders: Folders, port: int) -> Order:
         layout, gpus = self._job.layout, self._gpus

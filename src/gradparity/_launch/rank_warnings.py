@@ -27,7 +27,7 @@ def describe_warnings(folder: Path) -> list[str]:
     for file in sorted(folder.glob("warnings-*")):
         for text in file.read_bytes().decode(errors="replace").splitlines():
             ranks_of.setdefault(text, set()).add(int(file.name.partition("-")[2]))
-    lines = [f"On {name_ranks(sorted(ranks))}, {text}" for text, ranks in ranks_of.items()]
+    lines = [f"On {name_ranks(ranks)}, {text}" for text, ranks in ranks_of.items()]
     if len(lines) > _MOST:
         lines[_MOST:] = [f"The ranks gave {counted(len(lines) - _MOST, 'more warning')}."]
     return lines

@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from gradparity._base.errors import WorkerError
+from gradparity._base.wording import name_ranks
 from gradparity._launch import failures
 from gradparity._launch.contract import Job
 from gradparity._launch.folders import Folders, is_full
@@ -39,7 +40,7 @@ class WatchedRanks:
         __tracebackhide__ = True
         self._wait()
         if silent := [link.rank for link in self._links if not link.inbox]:
-            raise self._error(f"The program on {failures.name_ranks(silent)} returned too early.")
+            raise self._error(f"The program on {name_ranks(silent)} returned too early.")
         parcels = collect([link.take() for link in self._links], self._folders.depot)
         return [unpack(parcel) for parcel in parcels]
 
