@@ -1,11 +1,11 @@
 """Tells whether a distributed PyTorch set-up trains exactly like the plain model."""
 
+import typing as _typing
 from importlib import import_module as _import_module
-from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 __version__ = "0.1.0"
 
-if _TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from gradparity._public import *  # noqa: F403
 else:
     # Names load on first use: pytest imports this package for its plugin in every project that
