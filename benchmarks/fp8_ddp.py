@@ -18,6 +18,9 @@ import gradparity as gp
 
 ROWS, LENGTH = 2, 64
 ERROR_LIMIT, OVERHEAD_LIMIT = 0.06, 0.02
+OPTIONS = gp.Options(
+    timeout=900, env={"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+)
 
 
 def token_batches(name, ranks):
@@ -61,9 +64,7 @@ def main():
     is_within_limits = True
     for ranks in arguments.ranks:
         job = partial(measure, arguments.model, token_batches(arguments.model, ranks))
-        errors, overhead = gp.run_on_ranks(job, world_size=ranks, options=gp.Options(timeout=900))[
-            0
-        ]
+        errors, overhead = gp.run_on_ranks(job, world_size=ranks, options=OPTIONS)[0]
         worst = max(errors, key=errors.get)
         print(
             f"| {ranks} | {len(errors)} | {statistics.median(errors.values()):.3f} "

@@ -207,11 +207,31 @@ def test_ddp_around_torchs_own_modules_silently_compiles_nothing():
         check(gp.compiled(DistributedDataParallel, backend="aot_eager"), build)
 
 
+@pytest.mark.cpu_only
+def test_the_compiled_autograd_setting_silently_skips_an_eager_backward():
+    def count_graphs(ctx):
+        torch._dynamo.config.compiled_autograd = True
+        torch.compile(Net(), backend="eager")(torch.ones(2, 16)).sum().backward()
+        return torch._dynamo.utils.counters["compiled_autograd"]["captures"]
+
+    assert gp.run_on_ranks(count_graphs, world_size=1) == [0]
+
+
+@pytest.mark.cpu_only
+def test_torch_refuses_its_old_mode_for_compiling_backward_alone():
+    def old_mode(model):
+        torch._dynamo.config.optimize_ddp = "python_reducer_without_compiled_forward"
+        return DistributedDataParallel(model)
+
+    with pytest.raises(gp.WorkerError, match=r"C\+\+ DDP Reducer"):
+        check(all_compiled(old_mode, forward=False))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("fusion", "gradients"), [("concat", "set"), ("coalesced", "unset")])
 def test_inductors_default_reordering_undoes_the_overlap(fusion, gradients):
     events = bucketed_all_reduces(fusion, gradients, reorder=True)
-    if torch.__version__ >= "2.14":
+    if fusion == "coalesced" and torch.__version__ >= "2.14":
         gp.assert_launches_before_waits(events)
     else:
         with pytest.raises(AssertionError, match="launched after the wait"):

@@ -125,6 +125,7 @@ def test_weights_tied_across_stages_are_caught():
         ({"micro_batches": 0}, "at least 1"),
         ({"checkpoint": "sometimes"}, "except_last"),
         ({"schedule": "GPope"}, "GPipe"),
+        ({"schedule": "ZBVZeroBubble"}, "in a V"),
         ({"schedule": nn.Linear}, "schedule class"),
         ({"stages": [["embed"], []]}, "names of each stage"),
         ({"stages": [1, 2]}, "names of each stage"),

@@ -40,7 +40,8 @@ class Fp8HookState:
 
 @uncompiled
 def fp8_compress_hook(
-    state: Fp8HookState | dist.ProcessGroup | None, bucket: dist.GradBucket
+    state: Fp8HookState | dist.ProcessGroup | None,
+    bucket: dist.GradBucket,  # type: ignore[name-defined]
 ) -> torch.futures.Future[Tensor]:
     """Averages gradients as float8 with a scale for each tensor, in a quarter of fp32's bytes.
 

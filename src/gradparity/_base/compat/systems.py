@@ -24,11 +24,12 @@ def graph_compiler(
     known = torch.compiler.list_backends(exclude_tags=())
     if not callable(backend) and backend not in known:
         raise ValueError(f"backend={backend!r} is unknown. Use 'inductor' or 'aot_eager'.")
+    compile_graph: Callable[..., Any] = lookup_backend(backend)
     if not inductor_options:
-        return lookup_backend(backend)
+        return compile_graph
     if backend != "inductor":
         raise ValueError(f"inductor_options do nothing under backend={backend!r}. Leave them out.")
-    return functools.partial(lookup_backend(backend), config_patches=dict(inductor_options))
+    return functools.partial(compile_graph, config_patches=dict(inductor_options))
 
 
 def use_python_reducer() -> None:
@@ -48,9 +49,14 @@ def schedule_class(schedule: str | type) -> type:
     from torch.distributed.pipelining import schedules
 
     if isinstance(schedule, str):
-        return schedules.get_schedule_class(schedule)
+        schedule = schedules.get_schedule_class(schedule)
     if not isinstance(schedule, type) or not issubclass(schedule, schedules._PipelineSchedule):
         raise TypeError(f"schedule must be a schedule class or a name like '1F1B': {schedule!r}.")
+    if issubclass(schedule, schedules.ScheduleZBVZeroBubble | schedules.ScheduleDualPipeV):
+        raise ValueError(
+            f"{schedule.__name__} places stages in a V, which pipelined() does not. Run it in "
+            "Setup(forward_backward=...)."
+        )
     return schedule
 
 
