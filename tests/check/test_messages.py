@@ -142,6 +142,15 @@ def test_passing_report_says_what_it_did_not_exercise():
     assert not has_note(report, "Not exercised")
 
 
+def test_passing_report_notes_data_ranks_that_draw_the_same_masks():
+    def seeded_alike(model):
+        torch.manual_seed(0)
+        return DDP(model)
+
+    assert has_note(check_mlp(seeded_alike, models.normed_mlp), "same dropout masks")
+    assert not has_note(check_mlp(DDP, models.normed_mlp), "same dropout masks")
+
+
 def test_passing_report_notes_unequal_token_counts():
     report = check_lm(DDP, inputs=models.padded_tokens, loss_fn=models.labelled_tokens)
     assert has_note(report, "joined batch would give other gradients")

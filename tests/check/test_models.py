@@ -74,6 +74,15 @@ def test_default_loss_sees_through_softmax():
     assert verdict(report) == ("grad", "0.weight", "scaled")
 
 
+def test_default_loss_shows_that_the_last_bias_is_not_reduced():
+    def wrap(model):
+        fully_shard(model, ignored_params={model[2].bias})
+
+    sgd = partial(torch.optim.SGD, foreach=False)
+    report = failure(check_mlp, wrap, loss_fn=None, optim=sgd)
+    assert verdict(report) == ("grad", "2.bias", "not_reduced")
+
+
 def test_default_loss_uses_every_output():
     class TwoHeads(models.Branches):
         def forward(self, x):

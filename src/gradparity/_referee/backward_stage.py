@@ -19,6 +19,7 @@ from gradparity._judge.verdict import eps
 from gradparity._referee.loss_stage import LossStage
 from gradparity._referee.match import Match
 from gradparity._referee.replay import LOSS, StepReplay
+from gradparity._train.randomness import same_masks
 
 # Atomic adds on a GPU reorder sums. More than this, in fp32, is another computation.
 _REPEAT_BOUND = 1e-4
@@ -54,6 +55,7 @@ class BackwardStage:
             self._note_dropout()
         elif self._step == 0:
             self._note_joined_batch()
+            self._note_shared_masks()
         return findings
 
     def _visible_grads(self) -> Gathered | None:
@@ -138,6 +140,14 @@ class BackwardStage:
                 "Inductor it draws masks that no reference can match. Check again with dropout off."
             )
 
+    def _note_shared_masks(self) -> None:
+        first, *others = (start.random for start in self.replay.rank_starts)
+        if self.ends[0].drew_numbers and any(same_masks(first, other) for other in others):
+            self._match.card.note(
+                "Data ranks have the same random state, so they draw the same dropout masks, which "
+                "the rows of one batch would not. If that is not meant, seed them by ctx.dp_rank."
+            )
+
     def _note_joined_batch(self) -> None:
         match = self._match
         is_cut = match.plan.layout.dp_size * match.plan.accumulate > 1
@@ -152,8 +162,9 @@ class BackwardStage:
         if size and error > size * max(_JOINED_BOUND, 8 * eps(self.replay.own_dtype)):
             match.card.note(
                 f"The joined batch would give other gradients (by {error / size:.1e}), so the "
-                "result depends on how the batch is cut, as with unequal token counts, BatchNorm "
-                'or float8 scales. Reference(batch="global") makes that a failure.'
+                "result depends on how the batch is cut, as with a summed loss, unequal token "
+                'counts, BatchNorm or float8 scales. Reference(batch="global") makes that a '
+                "failure."
             )
 
 

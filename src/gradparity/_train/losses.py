@@ -37,8 +37,19 @@ def _project(output: Any, seed: int) -> Tensor:
     rows = whole.reshape(len(whole), -1).to(torch.promote_types(whole.dtype, torch.float32))
     generator = torch.Generator().manual_seed(seed)
     weights = torch.randn(rows.shape[1], generator=generator, dtype=torch.float32, device="cpu")
-    # Not a matmul, which TF32 or autocast would round.
-    return (rows * weights.to(rows)).sum(1).mean() / math.sqrt(rows.shape[1])
+    weights /= math.sqrt(rows.shape[1])  # not afterwards, for the reason in `share_of`
+    projected = (rows * weights.to(rows)).sum(1)  # not a matmul, which TF32 or autocast would round
+    # Under a linear loss the last bias has the same gradient on all ranks, reduced or not. This
+    # bend makes it depend on the data, with a slope between 1 and 2 at any scale.
+    return (projected + nn.functional.softplus(projected)).mean()
+
+
+def share_of(loss: Tensor, micro_batches: int) -> Tensor:
+    """What one micro-batch's loss adds to their mean."""
+    if micro_batches == 1:
+        return loss
+    # On CUDA, torch 2.11's Inductor fails on a Python number that compiled autograd has saved.
+    return loss / (micro_batches if is_dtensor(loss) else torch.tensor(micro_batches, device="cpu"))
 
 
 def require_scalar(loss: object) -> Tensor:

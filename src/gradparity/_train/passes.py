@@ -13,6 +13,7 @@ from gradparity._base.snapshot import RandomState
 from gradparity._state.plain import Attributes, PlainModel
 from gradparity._train.arithmetic import Arithmetic, Mean
 from gradparity._train.batches import fresh_copy
+from gradparity._train.losses import share_of
 from gradparity._train.randomness import drew_numbers, random_state, set_random_state
 from gradparity._train.step import compute_loss
 
@@ -92,7 +93,7 @@ class Replayer:
             loss = self._forward(batch, arithmetic)
             end.loss, end.loss_dtype = end.loss + loss.item() / count, loss.dtype
             # In the ranks' order of operations: another order would round differently.
-            loss = loss / count if count > 1 else loss
+            loss = share_of(loss, count)
             if loss.requires_grad:
                 (loss * start.grad_scale if start.grad_scale != 1 else loss).backward()
             self._harvest(grads, arithmetic)

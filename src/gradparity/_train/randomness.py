@@ -58,6 +58,13 @@ def drew_numbers(before: RandomState, after: RandomState) -> bool:
     return bool(before.python != after.python)
 
 
+def same_masks(left: RandomState, right: RandomState) -> bool:
+    """Whether dropout draws the same numbers from both. It uses the generator of its device."""
+    if left.cuda is not None and right.cuda is not None:
+        return torch.equal(left.cuda, right.cuda)
+    return torch.equal(left.cpu, right.cpu)
+
+
 def _numpy_random() -> Any:
     # numpy loads this submodule on first use, which may be in the middle of a user's forward.
     return import_module("numpy.random") if "numpy" in sys.modules else None

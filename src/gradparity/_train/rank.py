@@ -20,6 +20,7 @@ from gradparity._state.reader import ModelReader
 from gradparity._train import step as shared
 from gradparity._train.batches import fresh_copy
 from gradparity._train.feed import RankBatch
+from gradparity._train.losses import share_of
 from gradparity._train.randomness import derive_seed, random_state, seed_all
 from gradparity._train.sync import without_sync
 from gradparity._train.tracing import Trace, tracing
@@ -126,7 +127,7 @@ class _Rank:
                 with self._probes.phase("forward", step):
                     loss = shared.compute_loss(loss_fn, model, batch)
                 with self._probes.phase("backward", step):
-                    backward(loss / len(batches) if len(batches) > 1 else loss)
+                    backward(share_of(loss, len(batches)))
             losses.append(_tensor_loss(loss))
         return Loss(sum(loss.value for loss in losses) / len(losses), losses[0].dtype)
 
