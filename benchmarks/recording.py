@@ -1,10 +1,10 @@
-"""What each hook adds to a training step of distilgpt2 under FSDP2.
+"""What the hooks add to a training step of distilgpt2 under FSDP2.
 
-    python benchmarks/recording.py [--rounds 10] [--batch 2] [--tokens 128]
+    python benchmarks/recording.py [--rounds 12]
 
-Each round times one step under each variant, in a rotating order, with the hook's installation
-included. A variant's figure is the median of its ratios to the plain step of the same round;
-the second plain step shows the noise.
+Each round times one step under each variant, in a rotating order, with the hooks' installation
+included. The real step varies by more than the hooks cost. But they act on calls and never on
+values, so their cost is also timed on a copy of the model with the same calls and tiny tensors.
 """
 
 import argparse
@@ -16,11 +16,12 @@ from contextlib import ExitStack
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import gradparity as gp
 
 MODEL = "distilbert/distilgpt2"
+BATCH = (2, 128)
 HOOKS = {
     "record_sharding": gp.record_sharding,
     "record_collectives": lambda model: gp.record_collectives(),
@@ -28,7 +29,6 @@ HOOKS = {
 }
 VARIANTS = {
     "plain": [],
-    "plain again": [],
     **{name: [hook] for name, hook in HOOKS.items()},
     "all three": list(HOOKS.values()),
 }
@@ -48,46 +48,44 @@ def time_step(model, optimizer, tokens, hooks):
     return time.perf_counter() - start
 
 
-def measure(arguments, ctx):
-    model = AutoModelForCausalLM.from_pretrained(MODEL).train()
-    for block in model.transformer.h:
-        fully_shard(block, mesh=ctx.mesh)
-    fully_shard(model, mesh=ctx.mesh)
+def time_variants(ctx, model, shape, names, rounds):
+    """The plain step's median seconds, and the median that each variant adds in its round."""
+    for unit in (*model.train().transformer.h, model):
+        fully_shard(unit, mesh=ctx.mesh)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
-    shape = (arguments.batch, arguments.tokens)
     tokens = torch.randint(model.config.vocab_size, shape, device=ctx.device)
     step = functools.partial(time_step, model, optimizer, tokens)
-
     step(VARIANTS["all three"])  # warm-up
-    names = list(VARIANTS)
     seconds = {name: [] for name in names}
-    for _ in range(arguments.rounds):
-        for name in names:
+    for number in range(rounds):
+        for name in names[number % len(names) :] + names[: number % len(names)]:
             seconds[name].append(step(VARIANTS[name]))
-        names.append(names.pop(0))
-    return str(ctx.device), seconds
+    plain = torch.tensor(seconds.pop("plain"))
+    added = {name: (torch.tensor(times) - plain).tolist() for name, times in seconds.items()}
+    return plain.median().item(), {name: statistics.median(more) for name, more in added.items()}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=10)
-    parser.add_argument("--batch", type=int, default=2, help="sequences on each rank")
-    parser.add_argument("--tokens", type=int, default=128)
-    parser.add_argument("--device", default="auto")
-    arguments = parser.parse_args()
-
-    run = functools.partial(measure, arguments)
-    options = gp.Options(timeout=3600)
-    device, seconds = gp.run_on_ranks(run, device=arguments.device, options=options)[0]
-    plain = seconds.pop("plain")
-    print(
-        f"torch {torch.__version__}, 2 ranks on {device}, {statistics.median(plain):.3f} s a step"
+def measure(rounds, ctx):
+    real = AutoModelForCausalLM.from_pretrained(MODEL)
+    tiny = AutoModelForCausalLM.from_config(
+        AutoConfig.from_pretrained(MODEL, n_embd=12, vocab_size=64)
     )
-    for name, times in seconds.items():
-        ratios = [each / base for each, base in zip(times, plain, strict=True)]
-        spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
-        print(f"{name:20} {statistics.median(ratios):.3f}  ({spread})")
+    step, direct = time_variants(ctx, real, BATCH, ["plain", "all three"], rounds)
+    _, added = time_variants(ctx, tiny, (2, 4), list(VARIANTS), 5 * rounds)
+    return ctx.device, step, direct["all three"], added
+
+
+def show(device, step, direct, added):
+    print(f"torch {torch.__version__}, 2 ranks on {device}, {step:.3f} s a step")
+    print(f"all three, on the real step: {direct / step:+.1%}")
+    for name, seconds in added.items():
+        print(f"{name}, on tiny tensors: {1000 * seconds:.1f} ms, or {seconds / step:.2%} of it")
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--device", default="auto")
+    arguments = parser.parse_args()
+    run = functools.partial(measure, arguments.rounds)
+    show(*gp.run_on_ranks(run, device=arguments.device, options=gp.Options(timeout=3600))[0])

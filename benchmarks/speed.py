@@ -123,8 +123,10 @@ for number in range(CHECKS):
 IMPORT = """
 import time, torch
 start = time.perf_counter()
-from gradparity import check_parity
-print(time.perf_counter() - start)
+import gradparity
+imported = time.perf_counter()
+gradparity.check_parity
+print(imported - start, time.perf_counter() - imported)
 """
 
 
@@ -158,9 +160,10 @@ def run_file(source: str, device: str, checks: int, *options: str) -> Timing | N
         return Timing(whole, json.loads(Path(folder, "durations.json").read_text()))
 
 
-def time_import() -> float:
-    command = [sys.executable, "-c", IMPORT]
-    return statistics.median(float(subprocess.check_output(command)) for _ in range(3))
+def time_import() -> list[float]:
+    """Seconds for the import, and for the first use of a name, which loads the rest."""
+    runs = [subprocess.check_output([sys.executable, "-c", IMPORT]).split() for _ in range(5)]
+    return [statistics.median(map(float, part)) for part in zip(*runs, strict=True)]
 
 
 def describe_machine(device: str) -> str:
@@ -191,7 +194,11 @@ def main() -> None:
     # Installed packages have bytecode, so a checkout should not be timed without it.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     print(describe_machine(device))
-    print(f"Importing gradparity adds {time_import():.3f} s to importing torch.\n")
+    print(
+        "After torch, the import takes {:.4f} s and its first use {:.2f} s.\n".format(
+            *time_import()
+        )
+    )
     print(f"| Launcher | First check | Each further check | File of {checks} |")
     print("| --- | --- | --- | --- |")
     ours = run_file(GRADPARITY, device, checks) or sys.exit(1)

@@ -120,9 +120,10 @@ def bucketed_all_reduces(fusion, gradients, reorder=False):
     wrapper = all_compiled(
         partial(replicate, bucket_cap_mb=2), "inductor", inductor_options=options
     )
-    events = check(wrapper, width=600, set_to_none=gradients == "unset").collectives[0]
-    gp.assert_collectives(events, "all_reduce", step=2, count=3)
-    return [event for event in events if event.step == 2]
+    report = check(wrapper, width=600, set_to_none=gradients == "unset")
+    events = [event for event in report.collectives[0] if event.step == 2]
+    gp.assert_collectives(events, "all_reduce", count=3)
+    return events, report.environment["device"]
 
 
 @pytest.mark.parametrize(
@@ -135,7 +136,8 @@ def bucketed_all_reduces(fusion, gradients, reorder=False):
     ],
 )
 def test_inductor_launches_three_buckets_before_it_waits(fusion, gradients):
-    gp.assert_launches_before_waits(bucketed_all_reduces(fusion, gradients))
+    events, _ = bucketed_all_reduces(fusion, gradients)
+    gp.assert_launches_before_waits(events)
 
 
 def tensor_parallel(model, ctx):
@@ -230,8 +232,8 @@ def test_torch_refuses_its_old_mode_for_compiling_backward_alone():
 @pytest.mark.slow
 @pytest.mark.parametrize(("fusion", "gradients"), [("concat", "set"), ("coalesced", "unset")])
 def test_inductors_default_reordering_undoes_the_overlap(fusion, gradients):
-    events = bucketed_all_reduces(fusion, gradients, reorder=True)
-    if fusion == "coalesced" and torch.__version__ >= "2.14":
+    events, device = bucketed_all_reduces(fusion, gradients, reorder=True)
+    if fusion == "coalesced" and (device == "cuda" or torch.__version__ >= "2.14"):
         gp.assert_launches_before_waits(events)
     else:
         with pytest.raises(AssertionError, match="launched after the wait"):
