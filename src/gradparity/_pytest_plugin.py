@@ -16,7 +16,7 @@ import pytest
 
 from gradparity._base.listeners import listeners
 
-_IMPORTS_GRADPARITY = re.compile(rb"^\s*(import|from)\s+gradparity\b", re.MULTILINE)
+_IMPORTS_GRADPARITY = re.compile(rb"^\s*(import|from)\s[\w ,.]*?\bgradparity\b", re.MULTILINE)
 _LONGEST_FILE_STEM = 150
 
 

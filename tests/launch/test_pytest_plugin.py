@@ -28,8 +28,7 @@ def test_other_projects_pay_nothing(tmp_path):
 
 def test_the_template_is_warmed_before_the_tests_import_torch(tmp_path):
     source = """
-        import sys, psutil
-        import gradparity
+        import sys, psutil, gradparity
 
         def test_warm():
             assert "torch" not in sys.modules and len(psutil.Process().children()) == 1

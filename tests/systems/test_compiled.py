@@ -100,7 +100,7 @@ def test_bad_arguments_fail_before_any_rank_starts(options, message):
 
 
 def test_the_helpers_import_nothing_heavy():
-    script = "import sys, gradparity._systems; print(*sys.modules)"
+    script = "import sys; from gradparity import pipelined; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     heavy = {"torchao", "torch._dynamo", "torch._inductor", "torch.distributed.pipelining"}
     assert "gradparity._systems.pipeline" in loaded and not heavy.intersection(loaded)

@@ -1,8 +1,12 @@
 """Short lists and names for messages."""
 
-from collections.abc import Iterable, Sequence
+from __future__ import annotations
 
-import torch
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # The pytest plugin reaches this module, and must not import torch.
+    import torch
 
 
 def some(names: Iterable[str], most: int = 3) -> str:
