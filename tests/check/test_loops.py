@@ -179,7 +179,10 @@ def test_fsdp1_clips_through_its_own_method():
 def test_clipping_a_tensor_so_large_that_its_fp32_norm_is_biased():
     builder = partial(torch.nn.Linear, 16, 400_000, bias=False)
     report = check_mlp(fully_shard, builder, after_backward=partial(p.clip, limit=1e-5), steps=1)
-    assert max(c.error for c in report.comparisons if c.stage == "after_backward") > 2e-6
+    error = max(c.error for c in report.comparisons if c.stage == "after_backward")
+    sample = torch.randn(400_000 * 16)
+    is_biased = abs(sample.norm().item() / sample.double().norm().item() - 1) > 1e-5  # not in 2.16
+    assert (error > 2e-6) == is_biased
 
 
 def test_grad_scaler_skips_steps_that_overflow():

@@ -1,6 +1,7 @@
 """Joins the ranks' pieces into whole tensors, and keeps apart the copies that differ."""
 
 import math
+import mmap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from gradparity._judge.bits import same_bits
 
 # Larger tensors are joined anew at each use, so that the caller never holds a second whole model.
 _CACHED_ELEMENTS = 1 << 14
+_MAPPED_BYTES = 1 << 20
 
 Held = tuple[int, Piece]
 
@@ -199,13 +201,21 @@ def _join(pieces: Sequence[Piece], shape: tuple[int, ...], example: Tensor) -> T
     if len(pieces) == 1 and pieces[0].terms == 1 and size_of(pieces[0]) == math.prod(shape):
         data = pieces[0].data
         return example.new_zeros(shape) if data is None else data.reshape(shape)
-    whole = example.new_zeros(shape)
+    whole = _zeros(shape, example)
     is_sum = any(piece.terms > 1 for piece in pieces)
     for piece in pieces:
         if piece.data is not None:
             data = piece.data.to(whole.dtype).flatten()
             put(whole, piece, take(whole, piece) + data * piece.weight if is_sum else data)
     return whole
+
+
+def _zeros(shape: tuple[int, ...], example: Tensor) -> Tensor:
+    """Large ones bypass the heap, which would keep the room of each long after it is freed."""
+    size = math.prod(shape) * example.itemsize
+    if size < _MAPPED_BYTES or not example.is_cpu:
+        return example.new_zeros(shape)
+    return torch.frombuffer(mmap.mmap(-1, size), dtype=example.dtype).view(shape)
 
 
 def size_of(piece: Piece) -> int:
