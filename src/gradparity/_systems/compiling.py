@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from gradparity._base.compat import systems
 from gradparity._base.mesh import Context
 from gradparity._base.options import Setup, require_callable
-from gradparity._train.step import call_with_context
+from gradparity._train.step import as_setup, call_with_context
 
 Forward = bool | type[nn.Module] | tuple[type[nn.Module], ...]
 
@@ -45,7 +45,8 @@ def compiled(
     def wrap_and_compile(model: nn.Module, ctx: Context) -> Setup:
         if compiled_autograd:
             systems.use_python_reducer()
-        setup = _as_setup(call_with_context(wrapper, model, ctx), model)
+        setup = as_setup(call_with_context(wrapper, model, ctx), model)
+        _require_open_backward(setup)
         compile_graph = systems.graph_compiler(backend, inductor_options)
         forwards = _Compiler("forward", compile_graph, fullgraph)
         backwards = _Compiler("backward", compile_graph, fullgraph)
@@ -118,12 +119,9 @@ def _check_targets(forward: object, compiled_autograd: bool) -> None:
         raise ValueError("forward=False leaves nothing to compile. Add compiled_autograd=True.")
 
 
-def _as_setup(wrapped: Any, model: nn.Module) -> Setup:
-    if not isinstance(wrapped, Setup):
-        return Setup(model if wrapped is None else wrapped)
-    if wrapped.forward_backward is not None:
+def _require_open_backward(setup: Setup) -> None:
+    if setup.forward_backward is not None:
         raise ValueError(
             "compiled() cannot see into Setup(forward_backward=...). Use Setup(loss_fn=..., "
             "backward=...) instead, or call torch.compile in your own wrapper."
         )
-    return wrapped

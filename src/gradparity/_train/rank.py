@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gradparity._base.compat import wrappers
 from gradparity._base.compat.training import has_unscaled
@@ -75,7 +75,7 @@ class _Rank:
         self.names = Names(model)
         # The only seeding of the run: from here on, the user's own seeding faults show.
         seed_all(derive_seed(options.seed, "run", ctx.dp_rank), ctx.device)
-        self.setup = _as_setup(
+        self.setup = shared.as_setup(
             shared.call_with_context(self._recipe.dist_wrapper, model, ctx), model
         )
         self.names.adopt(self.setup.model, self.setup.rename)
@@ -171,17 +171,6 @@ class _Rank:
         self, tensors: Pieces | None = None, last: bool = False, **facts: Any
     ) -> Snapshot:
         return Snapshot(self._probes.drain(last=last), tensors, **facts)
-
-
-def _as_setup(wrapped: object, model: nn.Module) -> Setup:
-    if isinstance(wrapped, Setup):
-        return wrapped
-    if wrapped is None or isinstance(wrapped, nn.Module):
-        return Setup(model if wrapped is None else wrapped)
-    raise TypeError(
-        "dist_wrapper must return a module, a gradparity.Setup, or None if it works in place; "
-        f"got {type(wrapped).__name__}."
-    )
 
 
 def _read_loss(loss: Any) -> Loss | None:

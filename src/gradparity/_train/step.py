@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from gradparity._base.compat.tensors import plain_data
 from gradparity._base.mesh import Context
+from gradparity._base.options import Setup
 from gradparity._train.losses import default_loss, require_scalar
 from gradparity._train.randomness import seed_all
 
@@ -45,6 +46,17 @@ def positional_parameters(function: Callable[..., Any]) -> list[inspect.Paramete
 def call_with_context(function: Callable[..., Any], model: nn.Module, ctx: Context) -> Any:
     required = [p for p in positional_parameters(function) if p.default is p.empty]
     return function(model, ctx) if len(required) == 2 else function(model)
+
+
+def as_setup(wrapped: object, model: nn.Module) -> Setup:
+    if isinstance(wrapped, Setup):
+        return wrapped
+    if wrapped is None or isinstance(wrapped, nn.Module):
+        return Setup(model if wrapped is None else wrapped)
+    raise TypeError(
+        "dist_wrapper must return a module, a gradparity.Setup, or None if it works in place; "
+        f"got {type(wrapped).__name__}."
+    )
 
 
 def build_model(recipe: Recipe, seed: int, device: torch.device, move: bool) -> nn.Module:
