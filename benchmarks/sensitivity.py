@@ -8,11 +8,11 @@ import warnings
 from functools import partial
 
 import torch
+
+import gradparity as gp
 from catalogue import parallel as p
 from catalogue.correct import FSDP2_BF16, LIKE_BF16, PLAIN_ADAM
 from catalogue.entries import on_lm
-
-import gradparity as gp
 
 OFFSETS = [digit * 10.0**power for power in range(-1, -8, -1) for digit in (5, 3, 2, 1)]
 ALL_BF16 = p.MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16)

@@ -12,13 +12,13 @@ import warnings
 from functools import partial
 
 import torch
-from catalogue import models
-from catalogue.parallel import fsdp2
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import gradparity as gp
+from catalogue import models
+from catalogue.parallel import fsdp2
 
 ADAMW = partial(torch.optim.AdamW, lr=1e-4)
 

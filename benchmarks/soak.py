@@ -13,10 +13,10 @@ import warnings
 from pathlib import Path
 
 import psutil
-from catalogue import ENTRIES, models
-from catalogue.entries import on_mlp
 
 import gradparity as gp
+from catalogue import ENTRIES, models
+from catalogue.entries import on_mlp
 
 CRASHES = {"raises": lambda model: 1 / 0, "dies": lambda model: os._exit(3)}
 

@@ -7,16 +7,16 @@ reference wrapper. The ranks run gradparity's own loop, so both methods see the 
 import torch
 
 import gradparity as gp
-from gradparity._api.devices import resolve_device
-from gradparity._api.inputs import read_inputs
-from gradparity._base.mesh import make_layout
 from gradparity._judge.assemble import Gathered
 from gradparity._launch import conduct
 from gradparity._launch.contract import Job
+from gradparity._launch.devices import resolve_device
+from gradparity._launch.isolation import Isolation
+from gradparity._mesh import make_layout
+from gradparity._parity.batches import read_inputs
+from gradparity._randomness import derive_seed, seed_all
 from gradparity._train import rank
-from gradparity._train.isolation import Isolation
 from gradparity._train.passes import Start
-from gradparity._train.randomness import derive_seed, seed_all
 from gradparity._train.reference import ReferenceTrainer
 from gradparity._train.step import Recipe
 

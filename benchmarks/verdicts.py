@@ -10,9 +10,9 @@ import warnings
 from collections import Counter, defaultdict
 
 import usual_practice
-from catalogue import ENTRIES
 
 import gradparity as gp
+from catalogue import ENTRIES
 
 
 def first_finding(entry, seed):

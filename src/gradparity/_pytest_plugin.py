@@ -14,7 +14,7 @@ from typing import Any
 
 import pytest
 
-from gradparity._base.listeners import listeners
+from gradparity._listeners import listeners
 
 _IMPORTS_GRADPARITY = re.compile(rb"^\s*(import|from)\s[\w ,.]*?\bgradparity\b", re.MULTILINE)
 _LONGEST_FILE_STEM = 150

@@ -8,10 +8,10 @@ import sys
 import threading
 
 import pytest
-from launch_kit import make_job, run_python, write
 
 from gradparity import WorkerError, run_on_ranks
 from gradparity._launch import conduct
+from kit.processes import make_job, run_python, write
 
 pytestmark = pytest.mark.cpu_only
 

@@ -11,13 +11,13 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from launch_kit import make_job, run_python, write
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from gradparity import Options, ParityError, WorkerError, check_parity, run_on_ranks
 from gradparity._launch import conduct, default_world_size
 from gradparity._launch.placement import free_port
+from kit.processes import make_job, run_python, write
 
 # Most tests use the launcher itself as the harness that has set up a group.
 in_a_group = run_on_ranks

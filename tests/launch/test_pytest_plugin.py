@@ -1,7 +1,8 @@
 """The plugin, through real runs of pytest."""
 
 import pytest
-from launch_kit import run_python, write
+
+from kit.processes import run_python, write
 
 pytestmark = pytest.mark.cpu_only
 

@@ -17,11 +17,11 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from launch_kit import is_gone, make_job, run_python, sign_in, traces, wait_until, write
 from torch.nn.parallel import DistributedDataParallel
 
 from gradparity import Options, WorkerError, run_on_ranks
 from gradparity._launch import conduct
+from kit.processes import is_gone, make_job, run_python, sign_in, traces, wait_until, write
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and /proc")
 
@@ -171,7 +171,7 @@ def test_the_caller_is_killed(tmp_path):
     script = f"""
         import sys, threading, time
         sys.path.append({str(Path(__file__).parent)!r})
-        from launch_kit import Options, sign_in
+        from kit.processes import Options, sign_in
         from gradparity import run_on_ranks
 
         def check(fresh):

@@ -10,12 +10,12 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from launch_kit import make_job, write
 
 from gradparity import Options, run_on_ranks
-from gradparity._api.devices import resolve_device
-from gradparity._base.compat.process import read_flags, write_flags
 from gradparity._launch import conduct, placement
+from gradparity._launch.compat import read_flags, write_flags
+from gradparity._launch.devices import resolve_device
+from kit.processes import make_job, write
 
 
 def sum_of_ranks(ctx, group=None):

@@ -11,12 +11,12 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from launch_kit import make_job, wait_until
 
 from gradparity import Options, WorkerError, run_on_ranks
 from gradparity._launch import conduct
 from gradparity._launch.parcels import pack
 from gradparity._launch.shipping import ship
+from kit.processes import make_job, wait_until
 
 DTYPES = (torch.float64, torch.bfloat16, torch.float8_e4m3fn, torch.bool, torch.complex64)
 

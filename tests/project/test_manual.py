@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import gradparity as gp
-from gradparity._base.findings import STAGES
-from gradparity._base.options import HEALTH_CHECKS
-from gradparity._report.advice import ADVICE
+from gradparity._diagnosis.advice import ADVICE
+from gradparity._findings import STAGES
+from gradparity._options import HEALTH_CHECKS
 
 pytestmark = pytest.mark.cpu_only
 

@@ -4,7 +4,8 @@ import importlib
 from pathlib import Path
 
 import pytest
-from checking import failure, verdict
+
+from kit.checks import failure, verdict
 
 pytestmark = pytest.mark.cpu_only  # they need the network
 

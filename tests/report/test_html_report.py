@@ -7,13 +7,13 @@ from xml.etree import ElementTree
 import pytest
 import torch
 import torch.distributed as dist
-from checking import failure
-from report_kit import PROBES, build_model, check, failing, not_finite, passing, scaling_at_step_1
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import gradparity as gp
+from kit.checks import failure
+from kit.reports import PROBES, build_model, check, failing, not_finite, passing, scaling_at_step_1
 
 pytestmark = pytest.mark.cpu_only
 

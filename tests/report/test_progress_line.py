@@ -6,9 +6,9 @@ import time
 from contextlib import contextmanager, redirect_stderr
 
 import pytest
-from report_kit import check
 
 from gradparity._report import progress
+from kit.reports import check
 
 pytestmark = [
     pytest.mark.cpu_only,

@@ -3,11 +3,11 @@ from functools import partial
 
 import pytest
 import torch
-from report_kit import build_model, check, failing, passing, shard
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import gradparity as gp
+from kit.reports import build_model, check, failing, passing, shard
 
 
 def difference(first, second, **rest):

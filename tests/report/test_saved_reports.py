@@ -6,9 +6,9 @@ import re
 
 import pytest
 import torch
-from report_kit import FORMAT_1, failing, not_finite, passing
 
 import gradparity as gp
+from kit.reports import FORMAT_1, failing, not_finite, passing
 
 pytestmark = pytest.mark.cpu_only
 

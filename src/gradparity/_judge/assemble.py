@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradparity._base.mesh import Layout
-from gradparity._base.snapshot import Piece, Pieces
 from gradparity._judge.bits import same_bits
+from gradparity._mesh import Layout
+from gradparity._shards.snapshot import Piece, Pieces
 
 # Larger tensors are joined anew at each use, so that the caller never holds a second whole model.
 _CACHED_ELEMENTS = 1 << 14

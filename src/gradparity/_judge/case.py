@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from gradparity._base.mesh import Layout
 from gradparity._judge.assemble import Whole
 from gradparity._judge.compare import Result, copies_of
 from gradparity._judge.distance import Distance, measure
 from gradparity._judge.noise import Tensors
+from gradparity._mesh import Layout
 
 
 @dataclass(frozen=True)

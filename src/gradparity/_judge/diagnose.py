@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from gradparity._base.findings import Finding
-from gradparity._base.mesh import Layout
+from gradparity._findings import Finding
 from gradparity._judge.assemble import Whole
 from gradparity._judge.case import Case, Clues, make_case
 from gradparity._judge.compare import Result
@@ -16,6 +15,7 @@ from gradparity._judge.replay_causes import (
     lower_precision,
 )
 from gradparity._judge.value_causes import from_values, if_small_and_scaled
+from gradparity._mesh import Layout
 
 
 def diagnose(

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from fnmatch import fnmatchcase
 
-from gradparity._base.wording import some
+from gradparity._wording import some
 
 
 def matching(argument: str, pattern: str, names: Collection[str]) -> list[str]:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from gradparity._base.snapshot import Piece
-from gradparity._base.wording import name_ranks, runs_of
 from gradparity._judge.assemble import Held, take
 from gradparity._judge.distance import Lines, lines, measure
 from gradparity._judge.verdict import FEW_ELEMENTS, Verdict
+from gradparity._shards.snapshot import Piece
+from gradparity._wording import name_ranks, runs_of
 
 Place = tuple[str, tuple[int, ...]]
 """A description, and the ranks that hold the place if it is theirs alone."""

@@ -7,14 +7,14 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from gradparity._base.findings import Finding
-from gradparity._base.mesh import Layout
-from gradparity._base.wording import name_ranks
+from gradparity._findings import Finding
 from gradparity._judge.assemble import take
 from gradparity._judge.case import Case, Clues, Mistake
 from gradparity._judge.distance import measure, sketch
 from gradparity._judge.noise import Tensors
 from gradparity._judge.verdict import FEW_ELEMENTS, MARGIN
+from gradparity._mesh import Layout
+from gradparity._wording import name_ranks
 
 # Rounding the same values in the same way gives the same error, not merely one of its size.
 _SAME_ROUNDING = 0.3

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
-from gradparity._base.findings import Finding
-from gradparity._base.snapshot import ParamFacts, SetupFacts
-from gradparity._base.wording import name_dtype
+from gradparity._findings import Finding
 from gradparity._judge.assemble import Whole
+from gradparity._shards.snapshot import ParamFacts, SetupFacts
+from gradparity._wording import name_dtype
 
 
 @dataclass(frozen=True)

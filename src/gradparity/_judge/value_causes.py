@@ -7,12 +7,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gradparity._base.findings import Finding
-from gradparity._base.wording import name_dtype, name_ranks
+from gradparity._findings import Finding
 from gradparity._judge.case import Case, Clues
 from gradparity._judge.distance import Distance, measure, norm
 from gradparity._judge.places import locate, shard_factors
 from gradparity._judge.verdict import FACTOR_DOMINANCE, FEW_ELEMENTS, eps
+from gradparity._wording import name_dtype, name_ranks
 
 
 def from_values(finding: Finding, case: Case, clues: Clues) -> Finding:

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
-from gradparity._base.mesh import Context, Layout
-from gradparity._base.options import Options
+import torch
 
-Program = Callable[[Context, Mapping[str, Any], Any], Iterator[Any]]
-"""`program(ctx, arguments, payload)`: a generator that runs on each rank and yields messages.
+from gradparity._mesh import Context, Layout
+from gradparity._options import Options
 
-All ranks yield equally many. A message is any picklable value. Its tensors may be live and on any
-device: they are copied out before the generator resumes.
+Emit = Callable[[Any], None]
+Program = Callable[[Context, Mapping[str, Any], Any, Emit], None]
+"""`program(ctx, arguments, payload, emit)`: runs on each rank, and calls `emit(event)`.
+
+All ranks emit equally many. An event is any picklable value. Its tensors may be live and on any
+device: they are copied out before `emit` returns.
 """
 
 
@@ -61,6 +64,18 @@ class Ranks(Protocol):
 
 class Launcher(Protocol):
     """Runs the programs of one job, one after the other, each on fresh ranks where it can."""
+
+    @property
+    def arguments(self) -> Mapping[str, Any]:
+        """The job's arguments, for use in the process that this launcher is in."""
+
+    @property
+    def device(self) -> torch.device:
+        """Where the reference runs."""
+
+    @property
+    def shares_process(self) -> bool:
+        """Whether a rank runs in this process too, with the same `arguments`."""
 
     @property
     def threads(self) -> int:

@@ -11,13 +11,13 @@ from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import NamedTuple
 
-from gradparity._base.wording import name_ranks
+from gradparity._wording import name_ranks
 
 START_UP_SECONDS = 120.0
 """The least that imports and joining the group may take, however short the time-out is."""
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_LAUNCHER = tuple(os.path.join(_PACKAGE, folder, "") for folder in ("_launch", "_api"))
+_LAUNCHER = (os.path.join(_PACKAGE, "_launch", ""), os.path.join(_PACKAGE, "_run_on_ranks.py"))
 _LONGEST_STACK = 25
 
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradparity._base.errors import WorkerError
+from gradparity._errors import WorkerError
 
 SHARED_MEMORY = Path("/dev/shm")
 _ROOM_NEEDED = 1 << 20

@@ -11,8 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from gradparity._base.errors import WorkerError
-from gradparity._base.wording import name_ranks
+from gradparity._errors import WorkerError
 from gradparity._launch import failures
 from gradparity._launch.contract import Job, Launcher, Program, Ranks
 from gradparity._launch.failures import Failure
@@ -21,6 +20,7 @@ from gradparity._launch.parcels import as_copy, pack, unpack
 from gradparity._launch.performer import Performer, Reply, is_blocked
 from gradparity._launch.pickling import unpicklable
 from gradparity._launch.shipping import Shipment, collect, ship
+from gradparity._wording import name_ranks
 
 T = TypeVar("T")
 
@@ -52,6 +52,10 @@ class _Leader:
         self.threads = torch.get_num_threads()
         self.notes = ("The check ran in place, on the ranks of the caller's process group.",)
         self._job = job
+        self.arguments, self.shares_process = job.arguments, True
+        self.device = torch.device(
+            f"cuda:{torch.cuda.current_device()}" if job.device == "cuda" else "cpu"
+        )
         self._mailbox = mailbox
         self._followers = list(range(1, job.layout.world_size))
         self._performer: Performer | None = None

@@ -28,6 +28,10 @@ class LocalLauncher:
         __tracebackhide__ = True
         size, env = job.layout.world_size, job.options.env
         self._job = job
+        self.arguments, self.shares_process = job.arguments, False
+        self.device = torch.device(
+            f"cuda:{torch.cuda.current_device()}" if job.device == "cuda" else "cpu"
+        )
         self._backend = _choose_backend(job)
         self._arguments = dump_arguments(job.arguments)
         self._surroundings = Surroundings.capture(env)

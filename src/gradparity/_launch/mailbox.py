@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from gradparity._base.compat.process import connect_to_default_store
 from gradparity._launch import wire
+from gradparity._launch.compat import connect_to_default_store
 
 # A TCPStore refuses values over 8 MiB.
 _CHUNK = 4 << 20

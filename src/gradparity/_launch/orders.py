@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradparity._base.compat.process import read_flags, write_flags
-from gradparity._base.mesh import Layout
+from gradparity._launch.compat import read_flags, write_flags
 from gradparity._launch.folders import Folders
 from gradparity._launch.placement import import_path
 from gradparity._launch.shipping import Shipment
+from gradparity._mesh import Layout
 
 ACKNOWLEDGEMENT = b"."
 """Sent to each rank when the caller has taken one of its messages."""

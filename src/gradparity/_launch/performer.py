@@ -9,8 +9,8 @@ import random
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -18,7 +18,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from gradparity._base.mesh import Context, Layout
 from gradparity._launch.contract import Job
 from gradparity._launch.failures import Failure
 from gradparity._launch.folders import private_folders, remove
@@ -26,12 +25,17 @@ from gradparity._launch.mailbox import from_bytes, to_bytes
 from gradparity._launch.orders import Done
 from gradparity._launch.parcels import as_original, pack, unpack
 from gradparity._launch.shipping import Shipment, collect, ship
+from gradparity._mesh import Context, Layout
 
 Reply = Shipment | Done | Failure
 
 # Both by default group. A mesh's groups are reused, not destroyed: DTensor's caches keep the mesh.
 _meshes: WeakKeyDictionary[Any, dict[object, DeviceMesh]] = WeakKeyDictionary()
 _abandoned: WeakKeyDictionary[Any, threading.Thread] = WeakKeyDictionary()
+
+
+class _Stopped(BaseException):
+    """Unwinds a program that is no longer wanted."""
 
 
 class Performer:
@@ -100,15 +104,16 @@ class Performer:
         with (
             private_folders() as folders,
             monitor.on_rank(folders.run, self._rank) if monitor else nullcontext(),
-            _closing(program(context, self._job.arguments, payload)) as messages,
+            suppress(_Stopped),
         ):
             self._paths = folders.paths
-            for message in messages:
-                # Copied, since rank 0 judges its own message while the tensors live on.
-                self._replies.put(from_bytes(to_bytes(ship(pack(message, same_program=True)))))
-                del message
-                if not self._go_on.get():
-                    return
+            program(context, self._job.arguments, payload, self._emit)
+
+    def _emit(self, event: object) -> None:
+        # Copied, since rank 0 judges its own event while the tensors live on.
+        self._replies.put(from_bytes(to_bytes(ship(pack(event, same_program=True)))))
+        if not self._go_on.get():
+            raise _Stopped
 
     def _context(self) -> Context:
         rank, layout, device = self._rank, self._job.layout, self._device
@@ -123,15 +128,6 @@ def is_blocked() -> bool:
     """Whether an earlier program is still stuck on this rank, probably in a collective."""
     thread = _abandoned.get(dist.group.WORLD)
     return thread is not None and thread.is_alive()
-
-
-@contextmanager
-def _closing(messages: Iterator[Any]) -> Iterator[Iterator[Any]]:
-    try:
-        yield messages
-    finally:
-        if isinstance(messages, Generator):
-            messages.close()
 
 
 def _own_device(kind: str) -> torch.device:

@@ -16,9 +16,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from gradparity._base.compat.process import file_store
-from gradparity._base.mesh import Context
 from gradparity._launch import wire
+from gradparity._launch.compat import file_store
 from gradparity._launch.failures import Failure
 from gradparity._launch.orders import Done, Order, Ready
 from gradparity._launch.parcels import as_original, pack, unpack
@@ -26,6 +25,7 @@ from gradparity._launch.pickling import load_arguments
 from gradparity._launch.preloading import worth_preloading
 from gradparity._launch.rank_warnings import divert_warnings
 from gradparity._launch.shipping import collect, ship
+from gradparity._mesh import Context
 
 _MESSAGES_AHEAD = 16
 _BYTES_AHEAD = 8 << 20
@@ -66,9 +66,7 @@ def _run(order: Order, channel: socket.socket) -> None:
     wire.send(channel, Ready())
     outbox = _Outbox(channel, order)
     with monitor.on_rank(order.folders.run, order.rank) if monitor else nullcontext():
-        for message in program(context, arguments, payload):
-            outbox.send(message)
-            del message  # It may hold gradients, which the next step must be able to free.
+        program(context, arguments, payload, outbox.send)
 
 
 def _prepare_process(order: Order) -> None:

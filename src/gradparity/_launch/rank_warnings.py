@@ -5,7 +5,7 @@ import warnings
 from contextlib import suppress
 from pathlib import Path
 
-from gradparity._base.wording import counted, name_ranks
+from gradparity._wording import counted, name_ranks
 
 _MOST = 3
 _LONGEST = 240

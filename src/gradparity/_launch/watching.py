@@ -8,8 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from gradparity._base.errors import WorkerError
-from gradparity._base.wording import name_ranks
+from gradparity._errors import WorkerError
 from gradparity._launch import failures
 from gradparity._launch.contract import Job
 from gradparity._launch.folders import Folders, is_full
@@ -18,6 +17,7 @@ from gradparity._launch.parcels import unpack
 from gradparity._launch.processes import Ends, Process
 from gradparity._launch.rank_warnings import describe_warnings
 from gradparity._launch.shipping import collect
+from gradparity._wording import name_ranks
 
 _POLL_SECONDS = 0.1
 # How long a failure that lies ahead is held back, for the other ranks to complete the round.

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gradparity._base.findings import Finding
-from gradparity._base.snapshot import Snapshot
+from gradparity._findings import Finding
 from gradparity._judge.assemble import Gathered
 from gradparity._judge.case import Clues
 from gradparity._judge.compare import Result, compare
@@ -16,10 +15,11 @@ from gradparity._judge.distance import measure
 from gradparity._judge.noise import Noise
 from gradparity._judge.tolerance import Tolerance
 from gradparity._judge.verdict import eps
+from gradparity._randomness import same_masks
 from gradparity._referee.loss_stage import LossStage
 from gradparity._referee.match import Match
 from gradparity._referee.replay import LOSS, StepReplay
-from gradparity._train.randomness import same_masks
+from gradparity._shards.snapshot import Snapshot
 
 # Atomic adds on a GPU reorder sums. More than this, in fp32, is another computation.
 _REPEAT_BOUND = 1e-4

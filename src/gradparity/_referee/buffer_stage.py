@@ -7,8 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gradparity._base.findings import Finding
-from gradparity._base.snapshot import Snapshot
+from gradparity._findings import Finding
 from gradparity._judge.assemble import Gathered
 from gradparity._judge.bits import same_bits
 from gradparity._judge.compare import compare
@@ -18,6 +17,7 @@ from gradparity._judge.tolerance import Tolerance
 from gradparity._judge.verdict import eps, first_bound
 from gradparity._referee.match import Match
 from gradparity._referee.replay import StepReplay
+from gradparity._shards.snapshot import Snapshot
 from gradparity._train.arithmetic import restoring
 from gradparity._train.passes import End, Pass
 

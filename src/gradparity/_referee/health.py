@@ -5,13 +5,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from torch import Tensor
 
-from gradparity._base.errors import HealthCheckError
-from gradparity._base.wording import some
+from gradparity._errors import HealthCheckError
 from gradparity._judge.bits import same_bits
 from gradparity._judge.compare import Result
 from gradparity._judge.distance import measure, norm
-from gradparity._train.batches import tensors_in
-from gradparity._train.feed import Feed
+from gradparity._parity.batches import Feed, tensors_in
+from gradparity._wording import some
 
 
 class Health:

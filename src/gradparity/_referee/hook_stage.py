@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradparity._base.findings import Finding
-from gradparity._base.snapshot import Snapshot
+from gradparity._findings import Finding
 from gradparity._judge.assemble import Gathered
 from gradparity._judge.bits import same_bits
 from gradparity._judge.compare import Result, compare
 from gradparity._judge.noise import Noise, Replays, Shake, Tensors
 from gradparity._judge.tolerance import Tolerance
 from gradparity._referee.match import Match
+from gradparity._shards.snapshot import Snapshot
 from gradparity._train.arithmetic import cast_params, restoring, rounding_unit, shake_in_place
 
 # A clipping factor is rounded as each norm, the total norm, the ratio and the product.

@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from gradparity._base.findings import Finding
-from gradparity._base.snapshot import Snapshot
+from gradparity._findings import Finding
 from gradparity._judge.assemble import Copy, Whole
 from gradparity._judge.compare import compare
 from gradparity._judge.noise import Noise
@@ -13,6 +12,7 @@ from gradparity._judge.tolerance import Tolerance
 from gradparity._judge.verdict import eps
 from gradparity._referee.match import Match
 from gradparity._referee.replay import LOSS, StepReplay
+from gradparity._shards.snapshot import Snapshot
 from gradparity._train.passes import End
 
 

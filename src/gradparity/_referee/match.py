@@ -6,19 +6,19 @@ from typing import Any
 
 from torch import Tensor
 
-from gradparity._base.findings import Finding
-from gradparity._base.mesh import Layout
-from gradparity._base.options import Options, Precision, Reference
-from gradparity._base.snapshot import Pieces, Snapshot
+from gradparity._findings import Finding
 from gradparity._judge.assemble import Gathered, Whole
 from gradparity._judge.case import Clues
 from gradparity._judge.compare import Result
 from gradparity._judge.diagnose import diagnose
 from gradparity._judge.patterns import matching
+from gradparity._mesh import Layout
+from gradparity._options import Options, Precision, Reference
+from gradparity._parity.batches import Feed
 from gradparity._referee.health import Health
 from gradparity._referee.scorecard import Scorecard
-from gradparity._state.plain import Attributes
-from gradparity._train.feed import Feed
+from gradparity._shards.plain import Attributes
+from gradparity._shards.snapshot import Pieces, Snapshot
 from gradparity._train.reference import ReferenceTrainer
 
 

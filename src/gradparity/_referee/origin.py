@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
-from gradparity._base.findings import Finding, Origin
-from gradparity._base.snapshot import Piece, Pieces
+from gradparity._findings import Finding, Origin
 from gradparity._judge.assemble import Gathered
 from gradparity._judge.distance import measure
 from gradparity._judge.noise import Shake
 from gradparity._judge.verdict import MARGIN, eps, first_bound
 from gradparity._referee.match import Match
 from gradparity._referee.replay import StepReplay
+from gradparity._shards.snapshot import Piece, Pieces
 from gradparity._train.tracing import Trace
 
 

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import torch
 
-from gradparity._base.errors import WorkerError
-from gradparity._base.findings import Finding, Origin
-from gradparity._judge.collectives import CollectiveLedger
+from gradparity._errors import WorkerError
+from gradparity._findings import Finding, Origin
 from gradparity._launch.contract import Launcher, Ranks
+from gradparity._launch.isolation import Isolation
+from gradparity._record.ledger import CollectiveLedger
 from gradparity._referee.health import Health
 from gradparity._referee.match import Match, Plan
 from gradparity._referee.origin import OriginFinder
@@ -20,7 +21,6 @@ from gradparity._report.environment import describe_environment
 from gradparity._report.progress import Progress
 from gradparity._report.report import Report
 from gradparity._train import rank
-from gradparity._train.isolation import Isolation
 from gradparity._train.reference import ReferenceTrainer
 from gradparity._train.step import Recipe
 

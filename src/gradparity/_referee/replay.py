@@ -7,15 +7,15 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from gradparity._base.snapshot import Snapshot
-from gradparity._base.wording import name_dtype
 from gradparity._judge.case import Mistake
 from gradparity._judge.noise import Replays, Shake, Tensors
 from gradparity._judge.verdict import eps
 from gradparity._referee.match import Match, first_rank
+from gradparity._shards.snapshot import Snapshot
 from gradparity._train.arithmetic import Arithmetic, restoring, rounding_unit, shake_in_place
 from gradparity._train.passes import End, Pass, Start
 from gradparity._train.tracing import Trace, tracing, tracing_params
+from gradparity._wording import name_dtype
 
 LOSS = "loss"
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
-from gradparity._base.events import CollectiveEvent, MemoryEvent, Recorded, ShardingEvent
-from gradparity._base.findings import Comparison, Sharpness
-from gradparity._base.wording import some
+from gradparity._findings import Comparison, Sharpness
 from gradparity._judge.compare import Result
+from gradparity._record.events import CollectiveEvent, MemoryEvent, Recorded, ShardingEvent
+from gradparity._wording import some
 
 
 class Scorecard:

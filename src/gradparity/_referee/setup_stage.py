@@ -5,18 +5,18 @@ from functools import partial
 
 from torch import Tensor
 
-from gradparity._base.findings import Finding
-from gradparity._base.snapshot import Snapshot
-from gradparity._base.wording import some
+from gradparity._findings import Finding
 from gradparity._judge.assemble import Gathered
 from gradparity._judge.bits import same_bits
 from gradparity._judge.compare import compare
 from gradparity._judge.setup import Expected, structure_findings
 from gradparity._judge.tolerance import exactly
 from gradparity._judge.verdict import eps
+from gradparity._randomness import derive_seed
 from gradparity._referee.match import Match
-from gradparity._train.randomness import derive_seed
+from gradparity._shards.snapshot import Snapshot
 from gradparity._train.step import build_model
+from gradparity._wording import some
 
 
 def judge_setup(match: Match, snapshots: Sequence[Snapshot]) -> list[Finding]:

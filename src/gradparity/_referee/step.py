@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from gradparity._base.findings import Finding
-from gradparity._base.snapshot import Snapshot
+from gradparity._findings import Finding
 from gradparity._judge.assemble import Gathered
 from gradparity._judge.noise import Shake
 from gradparity._referee.backward_stage import BackwardStage
@@ -11,7 +10,8 @@ from gradparity._referee.buffer_stage import BufferStage
 from gradparity._referee.hook_stage import AfterBackward, AfterStep
 from gradparity._referee.match import Match
 from gradparity._referee.update_stage import UpdateStage
-from gradparity._state.plain import with_changes
+from gradparity._shards.plain import with_changes
+from gradparity._shards.snapshot import Snapshot
 from gradparity._train.arithmetic import shake_in_place
 
 Stage = Callable[[Sequence[Snapshot]], list[Finding]]

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from gradparity._base.findings import Finding
-from gradparity._base.snapshot import Snapshot
+from gradparity._findings import Finding
 from gradparity._judge.assemble import Gathered
 from gradparity._judge.bits import same_bits
 from gradparity._judge.compare import Result, compare
@@ -14,6 +13,7 @@ from gradparity._judge.noise import Replays, Shake, Tensors
 from gradparity._judge.update import LastPlaces
 from gradparity._judge.verdict import eps
 from gradparity._referee.match import Match
+from gradparity._shards.snapshot import Snapshot
 from gradparity._train.arithmetic import restoring, rounding_unit
 
 ShakeGrads = Callable[[Shake, float], None]

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gradparity._base.wording import name_dtype
+from gradparity._wording import name_dtype
 
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 

@@ -12,8 +12,8 @@ import re
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from gradparity._base.events import CollectiveEvent, MemoryEvent, ShardingEvent
-from gradparity._base.findings import Comparison, Finding, Origin, Sharpness
+from gradparity._findings import Comparison, Finding, Origin, Sharpness
+from gradparity._record.events import CollectiveEvent, MemoryEvent, ShardingEvent
 from gradparity._report.codecs import (
     COUNT,
     DTYPE,

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Collection, Iterator
 
-from gradparity._base.findings import STAGES
-from gradparity._base.wording import counted, some
+from gradparity._findings import STAGES
 from gradparity._report.report import Report
 from gradparity._report.text import headline
+from gradparity._wording import counted, some
 
 Run = Report | str | os.PathLike[str]
 _Digests = dict[str, str]

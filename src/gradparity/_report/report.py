@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from gradparity._base.events import CollectiveEvent, MemoryEvent, ShardingEvent
-from gradparity._base.findings import Comparison, Finding, Origin, Sharpness
+from gradparity._findings import Comparison, Exemption, Finding, Origin, Sharpness
+from gradparity._record.events import CollectiveEvent, MemoryEvent, ShardingEvent
 from gradparity._report.files import write_atomically
 from gradparity._report.html.page import as_fragment, as_page
 from gradparity._report.json_format import as_json, read_fields
@@ -35,6 +35,11 @@ class Report:
     sharding: list[list[ShardingEvent]]
     collectives: list[list[CollectiveEvent]]
     memory: list[list[MemoryEvent]]
+    caveats: dict[str, str] = field(default_factory=dict)
+    """Why a pass must not be taken at face value, by name."""
+    exemptions: list[Exemption] = field(default_factory=list)
+    checked: dict[str, str] = field(default_factory=dict)
+    """What was checked, in words: the `wrapper`, the `parameters`, the `loss`, the `reference`."""
 
     @property
     def passed(self) -> bool:

@@ -6,9 +6,9 @@ import math
 import textwrap
 from typing import TYPE_CHECKING
 
-from gradparity._base.findings import Comparison, Finding, Sharpness
-from gradparity._base.wording import counted, name_ranks, some
-from gradparity._report.advice import ADVICE
+from gradparity._diagnosis.advice import ADVICE
+from gradparity._findings import Comparison, Finding, Sharpness
+from gradparity._wording import counted, name_ranks, some
 
 if TYPE_CHECKING:
     from gradparity._report.report import Report

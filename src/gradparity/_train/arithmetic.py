@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradparity._base.compat.training import tf32
 from gradparity._judge.noise import Shake
 from gradparity._judge.verdict import eps
-from gradparity._state.plain import PlainModel
-from gradparity._train.batches import map_tensors
+from gradparity._parity.batches import map_tensors
+from gradparity._parity.compat import tf32
+from gradparity._shards.plain import PlainModel
 
 
 @dataclass(frozen=True)

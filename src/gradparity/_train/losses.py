@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradparity._base.compat.tensors import is_dtensor
-from gradparity._train.batches import tensors_in
+from gradparity._parity.batches import tensors_in
+from gradparity._shards.compat import is_dtensor
 
 
 def default_loss(model: nn.Module, batch: Any) -> Tensor:

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradparity._base.compat.tensors import dtypes_in_graph, plain_data
-from gradparity._base.snapshot import RandomState
-from gradparity._state.plain import Attributes, PlainModel
+from gradparity._parity.batches import fresh_copy
+from gradparity._randomness import drew_numbers, random_state, set_random_state
+from gradparity._shards.compat import dtypes_in_graph, plain_data
+from gradparity._shards.plain import Attributes, PlainModel
+from gradparity._shards.snapshot import RandomState
 from gradparity._train.arithmetic import Arithmetic, Mean
-from gradparity._train.batches import fresh_copy
 from gradparity._train.losses import share_of
-from gradparity._train.randomness import drew_numbers, random_state, set_random_state
 from gradparity._train.step import compute_loss
 
 

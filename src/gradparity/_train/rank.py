@@ -8,22 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradparity._base.compat import wrappers
-from gradparity._base.compat.training import has_unscaled
-from gradparity._base.mesh import Context
-from gradparity._base.options import Options, Setup
-from gradparity._base.snapshot import Loss, Pieces, SetupFacts, Snapshot
-from gradparity._probes.rank_probes import RankProbes
-from gradparity._state.names import Names
-from gradparity._state.pieces import piece_of
-from gradparity._state.reader import ModelReader
+from gradparity._mesh import Context
+from gradparity._options import Options, Setup
+from gradparity._parity.batches import RankBatch, fresh_copy
+from gradparity._parity.compat import has_unscaled
+from gradparity._randomness import derive_seed, random_state, seed_all
+from gradparity._record.rank_probes import RankProbes
+from gradparity._shards import compat
+from gradparity._shards.names import Names
+from gradparity._shards.pieces import piece_of
+from gradparity._shards.reader import ModelReader
+from gradparity._shards.snapshot import Loss, Pieces, SetupFacts, Snapshot
 from gradparity._train import step as shared
-from gradparity._train.batches import fresh_copy
-from gradparity._train.feed import RankBatch
 from gradparity._train.losses import share_of
-from gradparity._train.randomness import derive_seed, random_state, seed_all
 from gradparity._train.sync import without_sync
-from gradparity._train.tracing import Trace, tracing
+from gradparity._train.tracing import tracing
 
 
 @dataclass(frozen=True)
@@ -33,16 +32,18 @@ class RankWork:
     probes: tuple[str, ...] = ()
 
 
-def train(ctx: Context, arguments: Mapping[str, Any], work: RankWork) -> Iterator[Snapshot]:
+def train(ctx: Context, arguments: Mapping[str, Any], work: RankWork, emit: Any) -> None:
     """Yields a snapshot after set-up, then four for each step."""
     with RankProbes(work.probes, ctx.device) as probes:
         rank = _Rank(ctx, shared.Recipe(**arguments), work, probes)
-        yield rank.after_setup()
+        emit(rank.after_setup())
         for step in range(len(work.batches)):
-            yield from rank.step(step)
+            for snapshot in rank.step(step):
+                emit(snapshot)
+                del snapshot
 
 
-def trace(ctx: Context, arguments: Mapping[str, Any], work: RankWork) -> Iterator[Trace | None]:
+def trace(ctx: Context, arguments: Mapping[str, Any], work: RankWork, emit: Any) -> None:
     """Trains as before, yielding `None` for each step but the last, whose pass it traces."""
     with RankProbes((), ctx.device) as probes:
         rank = _Rank(ctx, shared.Recipe(**arguments), work, probes)
@@ -50,10 +51,10 @@ def trace(ctx: Context, arguments: Mapping[str, Any], work: RankWork) -> Iterato
         for step in range(last):
             for _ in rank.step(step):
                 pass
-            yield None
+            emit(None)
         with tracing(rank.setup.model, rank.names) as traced:
             rank.backward(last)
-        yield traced
+        emit(traced)
 
 
 class _Rank:
@@ -61,7 +62,7 @@ class _Rank:
         self, ctx: Context, recipe: shared.Recipe, work: RankWork, probes: RankProbes
     ) -> None:
         self._ctx, self._recipe, self._work, self._probes = ctx, recipe, work, probes
-        self._graphs_before = wrappers.compiled_graphs()
+        self._graphs_before = compat.compiled_graphs()
         with probes.phase("setup", None):
             self._set_up()
         self._reader = ModelReader(self.setup, self.names)
@@ -113,8 +114,8 @@ class _Rank:
             random=random,
             loss=loss,
             grad_scale=scale,
-            compiled=wrappers.compiled_graphs() > self._graphs_before,
-            broadcasts_buffers=wrappers.broadcasts_buffers(self.setup.model),
+            compiled=compat.compiled_graphs() > self._graphs_before,
+            broadcasts_buffers=compat.broadcasts_buffers(self.setup.model),
         )
 
     def _accumulate(self, step: int, batches: Sequence[Any]) -> Loss:

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradparity._base.mesh import Context
-from gradparity._base.options import Options, Reference
-from gradparity._base.snapshot import ParamFacts, RandomState
 from gradparity._judge.patterns import matching
-from gradparity._state.names import Names
-from gradparity._state.plain import PlainModel, materialize
+from gradparity._launch.room import require_room
+from gradparity._mesh import Context
+from gradparity._options import Options, Reference
+from gradparity._randomness import set_random_state
+from gradparity._shards.names import Names
+from gradparity._shards.plain import PlainModel, materialize
+from gradparity._shards.snapshot import ParamFacts, RandomState
 from gradparity._train import step as shared
 from gradparity._train.arithmetic import Arithmetic
 from gradparity._train.passes import Replayer
-from gradparity._train.randomness import set_random_state
-from gradparity._train.room import require_room
 
 _ADAPTIVE = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "NAdam", "RAdam", "RMSprop")
 

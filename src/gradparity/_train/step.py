@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradparity._base.compat.tensors import plain_data
-from gradparity._base.mesh import Context
-from gradparity._base.options import Setup
+from gradparity._mesh import call_with_context as call_with_context
+from gradparity._mesh import positional_parameters
+from gradparity._options import as_setup as as_setup
+from gradparity._randomness import seed_all
+from gradparity._shards.compat import plain_data
 from gradparity._train.losses import default_loss, require_scalar
-from gradparity._train.randomness import seed_all
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -33,30 +34,6 @@ class Recipe:
 
     def arguments(self) -> Mapping[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
-
-
-def positional_parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except (TypeError, ValueError):  # built-ins have no signature
-        return []
-    return [parameter for parameter in parameters if parameter.kind in _POSITIONAL]
-
-
-def call_with_context(function: Callable[..., Any], model: nn.Module, ctx: Context) -> Any:
-    required = [p for p in positional_parameters(function) if p.default is p.empty]
-    return function(model, ctx) if len(required) == 2 else function(model)
-
-
-def as_setup(wrapped: object, model: nn.Module) -> Setup:
-    if isinstance(wrapped, Setup):
-        return wrapped
-    if wrapped is None or isinstance(wrapped, nn.Module):
-        return Setup(model if wrapped is None else wrapped)
-    raise TypeError(
-        "dist_wrapper must return a module, a gradparity.Setup, or None if it works in place; "
-        f"got {type(wrapped).__name__}."
-    )
 
 
 def build_model(recipe: Recipe, seed: int, device: torch.device, move: bool) -> nn.Module:

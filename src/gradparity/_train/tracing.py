@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradparity._base.snapshot import Piece
-from gradparity._state.names import Names
-from gradparity._state.pieces import piece_of
-from gradparity._train.batches import tensors_in
+from gradparity._parity.batches import tensors_in
+from gradparity._shards.names import Names
+from gradparity._shards.pieces import piece_of
+from gradparity._shards.snapshot import Piece
 
 
 @dataclass

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from gradparity._base.findings import STAGES, Comparison, Finding
+from gradparity._findings import STAGES, Comparison, Finding
 
 _LOSS = "loss"
 _MOST_COLUMNS = 36

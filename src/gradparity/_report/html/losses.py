@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from gradparity._base.wording import runs_of
 from gradparity._report.html.markup import Html, legend, section, tag
+from gradparity._wording import runs_of
 
 if TYPE_CHECKING:
     from gradparity._report.report import Report

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from gradparity._base.events import MemoryEvent
-from gradparity._base.findings import Finding
-from gradparity._base.wording import name_ranks
+from gradparity._findings import Finding
+from gradparity._record.events import MemoryEvent
 from gradparity._report.html.markup import Html, fold, join, section, table, tag
 from gradparity._report.text import failure_rows, headline, success_rows
+from gradparity._wording import name_ranks
 
 if TYPE_CHECKING:
     from gradparity._report.report import Report

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from gradparity._base.wording import counted
 from gradparity._report.html.markup import Html, fold, legend, section, tag
 from gradparity._report.html.track import Event, colour_of, draw_track, slot_width
+from gradparity._wording import counted
 
 if TYPE_CHECKING:
     from gradparity._report.report import Report

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from gradparity._base.events import CollectiveEvent, ShardingEvent
-from gradparity._base.wording import name_dtype, name_ranks
+from gradparity._record.events import CollectiveEvent, ShardingEvent
 from gradparity._report.html.markup import Html, tag
+from gradparity._wording import name_dtype, name_ranks
 
 Event = ShardingEvent | CollectiveEvent
 

@@ -1,1 +1,0 @@
-"""Checks the arguments, joins the parts and raises."""

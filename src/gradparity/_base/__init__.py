@@ -1,1 +1,0 @@
-"""Records, errors and compatibility: the layer that everything else may import."""

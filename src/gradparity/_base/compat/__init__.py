@@ -1,1 +1,0 @@
-"""Every private or version-dependent torch name, one module for each subject."""

@@ -1,0 +1,197 @@
+"""The one call."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from gradparity._errors import HealthCheckError, ParityError, ParityWarning, WorkerError
+from gradparity._launch import conduct, default_world_size
+from gradparity._launch.contract import Job
+from gradparity._launch.devices import resolve_device
+from gradparity._launch.isolation import Isolation, keeping_environment
+from gradparity._listeners import announce
+from gradparity._mesh import make_layout, require_count
+from gradparity._options import Options, Precision, Reference, require_callable
+from gradparity._parity.batches import Feed, read_inputs
+from gradparity._parity.checker import Plan, Recipe, run_check
+from gradparity._randomness import derive_seed, seed_all
+from gradparity._record.monitor import CollectiveMonitor
+from gradparity._report.report import Report
+
+
+def check_parity(
+    ref_builder: Callable[[], nn.Module],
+    dist_wrapper: Callable[..., Any],
+    optim: Callable[..., Any],
+    inputs: Any,
+    steps: int = 3,
+    *,
+    loss_fn: Callable[[Any, Any], torch.Tensor] | None = None,
+    after_backward: Callable[..., Any] | None = None,
+    after_step: Callable[..., Any] | None = None,
+    accumulate: int = 1,
+    world_size: int | None = None,
+    mesh: Mapping[str, int] | None = None,
+    device: str = "auto",
+    reference: Reference | None = None,
+    precision: Precision | torch.dtype | None = None,
+    probes: Iterable[str] = (),
+    options: Options | None = None,
+) -> Report:
+    """Trains the wrapped model on real ranks, and checks each stage against the plain model.
+
+    Args:
+        ref_builder: Returns a fresh model. Called under one seed here and on every rank.
+        dist_wrapper: `(model)` or `(model, ctx)`, run on every rank. Returns a module, a `Setup`,
+            or `None` if it works in place.
+        optim: `(params)` or `(model)`. Returns an optimizer or `(optimizer, scheduler)`.
+        inputs: One global batch, an iterable of them, or `f(step, rank)` for one data rank's.
+        steps: How many steps to check.
+        loss_fn: `(model, batch)`, returning a scalar. By default the output's `loss`, or a random
+            projection of the output.
+        after_backward: Runs on both sides before the optimizer, for example to clip.
+        after_step: Runs on both sides after the optimizer.
+        accumulate: Micro-batches a step.
+        world_size: The number of data ranks, 2 by default.
+        mesh: Axis names and sizes, such as `{"dp": 2, "tp": 2}`.
+        device: `"cpu"`, `"cuda"` (skips the test if there is no GPU) or `"auto"`.
+        reference: How the plain model is run.
+        precision: Where the ranks may round more coarsely than the reference.
+        probes: Any of `"sharding"`, `"collectives"` and `"memory"`, to be recorded in the report.
+        options: What is rarely touched.
+
+    Raises:
+        ParityError: The set-up does not train like the plain model.
+        WorkerError: A rank raised, died or hung.
+        HealthCheckError: The check would prove nothing.
+    """
+    __tracebackhide__ = True
+    recipe = Recipe(ref_builder, dist_wrapper, optim, loss_fn, after_backward, after_step)
+    check_recipe(recipe)
+    require_count("steps", steps)
+    require_count("accumulate", accumulate)
+    options = as_instance("options", options, Options)
+    reference = as_instance("reference", reference, Reference)
+    precision, probes = as_precision(precision), as_probes(probes)
+    if world_size is None and mesh is None:
+        world_size = default_world_size()
+    layout = make_layout(world_size, mesh, options.data_axes)
+    kind = resolve_device(device)
+    with keeping_environment():
+        with Isolation(torch.device(kind))():
+            seed_all(derive_seed(options.seed, "inputs"), torch.device(kind))
+            feed = read_inputs(inputs, steps, layout.dp_size, accumulate, options.split)
+        _require_joinable(feed, reference)
+        plan = Plan(layout, feed, accumulate, reference, precision, probes, options)
+        monitor = CollectiveMonitor()
+        job = Job(layout, kind, options, recipe.arguments(), monitor, notes_warnings=True)
+        report = _conduct(plan, job)
+    announce(report)
+    if not report.passed:
+        raise ParityError(report)
+    for name, text in report.caveats.items():
+        warnings.warn(ParityWarning(name, text), stacklevel=2)
+    return report
+
+
+def _conduct(plan: Plan, job: Job) -> Report:
+    __tracebackhide__ = True
+    try:
+        return conduct(job, partial(run_check, plan))
+    except (HealthCheckError, WorkerError) as error:
+        # These say all there is to say. Our own frames would only bury the user's line.
+        raise error.with_traceback(None) from None
+
+
+def _require_joinable(feed: Feed, reference: Reference) -> None:
+    if reference.batch == "global" and any(step.joined is None for step in feed.steps):
+        raise ValueError(
+            'Reference(batch="global") needs the joined batch, but the ranks\' batches do not line '
+            "up along dim 0. Pad them to one shape, or pass inputs as global batches."
+        )
+
+
+PROBES = ("sharding", "collectives", "memory")
+T = TypeVar("T")
+
+
+def check_recipe(recipe: Recipe) -> None:
+    if isinstance(recipe.ref_builder, nn.Module):
+        raise TypeError(
+            "ref_builder is a model, but each rank must build its own. Pass a function that "
+            "returns a fresh one, such as the class or lambda: MyModel(...)."
+        )
+    if isinstance(recipe.dist_wrapper, nn.Module):
+        raise TypeError(
+            "dist_wrapper is a module, but it must be a function that wraps one on each rank, "
+            "such as DistributedDataParallel, fully_shard or lambda model: ..."
+        )
+    if isinstance(recipe.optim, torch.optim.Optimizer):
+        raise TypeError(
+            "optim is an optimizer instance, but each rank needs its own. Pass the class, or a "
+            "function of the parameters, such as functools.partial(torch.optim.AdamW, lr=1e-3)."
+        )
+    if isinstance(recipe.loss_fn, nn.Module) and type(recipe.loss_fn).__name__.endswith("Loss"):
+        raise TypeError(
+            "loss_fn is a criterion, but it must call the model itself: pass "
+            "lambda model, batch: criterion(model(batch[0]), batch[1])."
+        )
+    require_signature("ref_builder", recipe.ref_builder, "")
+    require_signature("dist_wrapper", recipe.dist_wrapper, "model", "model, ctx")
+    require_signature("optim", recipe.optim, "params")
+    if recipe.loss_fn is not None:
+        require_signature("loss_fn", recipe.loss_fn, "model, batch")
+    for name in ("after_backward", "after_step"):
+        if (hook := getattr(recipe, name)) is not None:
+            require_signature(name, hook, "model", "model, ctx")
+
+
+def require_signature(argument: str, function: Callable[..., Any], *forms: str) -> None:
+    require_callable(argument, function)
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):  # built-ins have none
+        return
+    for form in forms:
+        try:
+            signature.bind(*form.split())
+        except TypeError:
+            continue
+        return
+    calls = " or ".join(f"{argument}({form})" for form in forms)
+    raise TypeError(
+        f"{argument} is called as {calls}, but it takes ({', '.join(signature.parameters)}). Bind "
+        "any other arguments with functools.partial or a lambda."
+    )
+
+
+def as_instance(argument: str, value: T | None, kind: type[T]) -> T:
+    if value is not None and not isinstance(value, kind):
+        raise TypeError(
+            f"{argument} must be a gradparity.{kind.__name__}(...); got {type(value).__name__}."
+        )
+    return kind() if value is None else value
+
+
+def as_precision(precision: Precision | torch.dtype | None) -> Precision:
+    if isinstance(precision, torch.dtype):
+        return Precision(None if precision.itemsize == 1 else precision, precision)
+    if precision is not None and not isinstance(precision, Precision):
+        raise TypeError(
+            "precision must be a dtype, such as torch.bfloat16, or a gradparity.Precision(...); "
+            f"got {precision!r}."
+        )
+    return precision or Precision()
+
+
+def as_probes(probes: Iterable[str] | str) -> tuple[str, ...]:
+    kinds = (probes,) if isinstance(probes, str) else tuple(probes)
+    for kind in kinds:
+        if kind not in PROBES:
+            raise ValueError(f"Unknown probe {kind!r}. Choose from {', '.join(map(repr, PROBES))}.")
+    return kinds

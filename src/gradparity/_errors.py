@@ -1,0 +1,56 @@
+"""The exceptions that a check raises."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gradparity._report.report import Report
+
+
+class ParityError(AssertionError):
+    """The distributed set-up does not train like the plain model. `report` has the findings."""
+
+    __module__ = "gradparity"
+
+    def __init__(self, report: "Report") -> None:
+        super().__init__(str(report))
+        self.report = report
+
+    def __reduce__(self) -> tuple[type["ParityError"], tuple["Report"]]:
+        return type(self), (self.report,)
+
+
+class ParityWarning(UserWarning):
+    """A pass that must not be taken at face value. `Options(waive=[name])` silences it."""
+
+    __module__ = "gradparity"
+
+    def __init__(self, name: str, text: str) -> None:
+        super().__init__(name, text)
+        self.name = name
+        self.text = text
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.text} If that is meant, pass Options(waive=[{self.name!r}])."
+
+
+class WorkerError(RuntimeError):
+    """A rank raised, died or hung. The message has that rank's traceback, signal or stack."""
+
+    __module__ = "gradparity"
+
+
+class HealthCheckError(ValueError):
+    """The check would prove nothing. `name` is what `Options(waive=...)` takes to run it anyway."""
+
+    __module__ = "gradparity"
+
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(name, reason)
+        self.name = name
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return (
+            f"This check would prove nothing: {self.reason} "
+            f"To run it anyway, pass options=Options(waive=[{self.name!r}])."
+        )

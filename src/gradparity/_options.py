@@ -1,0 +1,181 @@
+"""The frozen option classes that users pass to a check."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+HEALTH_CHECKS = (
+    "nothing_compared",
+    "zero_gradients",
+    "non_finite_reference",
+    "equal_data",
+    "unrepeatable_reference",
+    "no_movement",
+    "too_noisy",
+)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A wrapped model, and the parts of the step that the ranks do in their own way."""
+
+    model: nn.Module
+    _: KW_ONLY
+    loss_fn: Callable[..., Any] | None = None
+    after_backward: Callable[..., Any] | None = None
+    after_step: Callable[..., Any] | None = None
+    optimizer: Any = None
+    backward: Callable[[torch.Tensor], Any] | None = None
+    forward_backward: Callable[[Any, Any], Any] | None = None
+    step: Callable[[Any, Any], Any] | None = None
+    grad_scale: Callable[[], Any] | None = None
+    read_params: Callable[[Any], Any] | None = None
+    read_grads: Callable[[Any], Any] | None = None
+    rename: Callable[[str], str] | None = None
+    own_init: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, nn.Module):
+            raise TypeError(f"Setup takes the wrapped nn.Module first; got {self.model!r}.")
+        if self.backward is not None and self.forward_backward is not None:
+            raise TypeError(
+                "Setup(forward_backward=...) runs the whole pass, so backward=... would never be "
+                "called. Pass only one of them."
+            )
+        hooks = ("loss_fn", "after_backward", "after_step", "backward", "forward_backward", "step")
+        for name in (*hooks, "grad_scale", "read_params", "read_grads", "rename"):
+            require_callable(f"Setup({name}=...)", getattr(self, name), optional=True)
+
+
+@dataclass(frozen=True)
+class Reference:
+    """How the plain model is run.
+
+    `wrapper(model)` gives it the ranks' arithmetic, such as float8 layers. `batch="per_rank"`
+    replays each data rank's batch and averages; `"global"` runs once on the joined batch.
+
+    `param_dtype` makes it a mixed-precision reference: forward and backward use a working copy of
+    the master weights in that dtype (but for those that match `keep_dtype`), and the ranks'
+    gradients are summed in `reduce_dtype`.
+    """
+
+    wrapper: Callable[[Any], Any] | None = None
+    batch: Literal["per_rank", "global"] = "per_rank"
+    _: KW_ONLY
+    param_dtype: torch.dtype | None = None
+    reduce_dtype: torch.dtype | None = None
+    keep_dtype: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        require_callable("Reference(wrapper=...)", self.wrapper, optional=True)
+        _require_choice("Reference(batch=...)", self.batch, ("per_rank", "global"))
+        _require_dtype("Reference(param_dtype=...)", self.param_dtype, float8=False)
+        _require_dtype("Reference(reduce_dtype=...)", self.reduce_dtype, float8=False)
+        _freeze_names(self, "keep_dtype")
+
+
+@dataclass(frozen=True)
+class Precision:
+    """Where the ranks may round more coarsely than the reference."""
+
+    compute: torch.dtype | None = None
+    reduce: torch.dtype | None = None
+    optimizer: torch.dtype | None = None
+
+    def __post_init__(self) -> None:
+        _require_dtype("Precision(compute=...)", self.compute, float8=False)
+        _require_dtype("Precision(reduce=...)", self.reduce, float8=True)
+        _require_dtype("Precision(optimizer=...)", self.optimizer, float8=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What is rarely touched. The API page of the manual describes each field."""
+
+    seed: int = 0
+    timeout: float = 120.0
+    backend: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    fresh_interpreters: bool = False
+    data_axes: Sequence[str] | None = None
+    split: Callable[[Any, int], Sequence[Any]] | None = None
+    init: Literal["same", "per_rank"] = "same"
+    move_model: bool = True
+    sync_each_micro_batch: bool = False
+    set_to_none: bool = True
+    replicated_buffers: Collection[str] = ()
+    tolerances: Mapping[str, float] = field(default_factory=dict)
+    waive: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.seed, int) or not 0 <= self.seed < 2**63:
+            raise ValueError(f"Options(seed=...) must be a whole number, 0 or more: {self.seed!r}.")
+        if not isinstance(self.timeout, int | float) or not self.timeout > 0:
+            raise ValueError(f"Options(timeout=...) must be seconds above 0: {self.timeout!r}.")
+        if not _maps_names_to(self.env, str):
+            raise TypeError(f"Options(env=...) must map strings to strings; got {self.env!r}.")
+        if not _maps_names_to(self.tolerances, int, float) or not all(
+            bound >= 0 for bound in self.tolerances.values()
+        ):
+            raise TypeError(
+                "Options(tolerances=...) must map name patterns to relative errors of 0 or more, "
+                f"as in {{'head.*': 1e-3}}; got {self.tolerances!r}."
+            )
+        require_callable("Options(split=...)", self.split, optional=True)
+        _require_choice("Options(init=...)", self.init, ("same", "per_rank"))
+        for name in ("data_axes", "replicated_buffers", "waive"):
+            _freeze_names(self, name)
+        for name in self.waive:
+            _require_choice("Each name in Options(waive=...)", name, HEALTH_CHECKS)
+
+
+def require_callable(argument: str, value: object, *, optional: bool = False) -> None:
+    if not callable(value) and not (optional and value is None):
+        raise TypeError(f"{argument} must be a function; got {type(value).__name__}.")
+
+
+def _maps_names_to(mapping: object, *kinds: type) -> bool:
+    return isinstance(mapping, Mapping) and all(
+        isinstance(key, str) and isinstance(value, kinds) for key, value in mapping.items()
+    )
+
+
+def _require_choice(argument: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"{argument} must be one of {listed}; got {value!r}.")
+
+
+def _require_dtype(argument: str, dtype: object, *, float8: bool) -> None:
+    if dtype is None:
+        return
+    if not isinstance(dtype, torch.dtype) or not dtype.is_floating_point:
+        raise TypeError(f"{argument} must be a floating dtype, such as torch.bfloat16: {dtype!r}.")
+    if dtype.itemsize == 1 and not float8:
+        raise ValueError(
+            f"{argument} cannot be {dtype}. For float8 layers, give the reference the same "
+            "layers with Reference(wrapper=...)."
+        )
+
+
+def _freeze_names(record: object, name: str) -> None:
+    """Stores a field as a tuple. A lone string is one name, not a sequence of letters."""
+    value = getattr(record, name)
+    if value is not None:
+        object.__setattr__(record, name, (value,) if isinstance(value, str) else tuple(value))
+
+
+def as_setup(wrapped: object, model: nn.Module) -> Setup:
+    if isinstance(wrapped, Setup):
+        return wrapped
+    if wrapped is None or isinstance(wrapped, nn.Module):
+        return Setup(model if wrapped is None else wrapped)
+    raise TypeError(
+        "dist_wrapper must return a module, a gradparity.Setup, or None if it works in place; "
+        f"got {type(wrapped).__name__}."
+    )

@@ -1,0 +1,1 @@
+"""What happens in one step, on the ranks and in the reference."""

@@ -1,0 +1,194 @@
+"""Runs a model as a pipeline of `torch.distributed.pipelining` stages."""
+
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from gradparity._mesh import Context, call_with_context, require_count
+from gradparity._options import Setup, require_callable
+from gradparity._recipes import compat
+from gradparity._recipes.stages import (
+    Stage,
+    as_arguments,
+    even_split,
+    read_stage_names,
+    split_model,
+)
+
+_AXIS = "pp"
+_CHECKPOINTS = ("never", "always", "except_last")
+
+Boundary = tuple[Tensor, ...]
+
+
+def pipelined(
+    wrapper: Callable[..., nn.Module | None] | None,
+    criterion: Callable[[Any, Tensor], Tensor],
+    *,
+    micro_batches: int,
+    stages: Iterable[Iterable[str]] | None = None,
+    schedule: str | type = "GPipe",
+    checkpoint: Literal["never", "always", "except_last"] = "never",
+    infer_shapes: bool = False,
+) -> Callable[[nn.Module, Context], Setup]:
+    """A `dist_wrapper` that splits the model along the mesh's `pp` axis and runs a schedule.
+
+    A batch is `(*inputs, target)`. Give `check_parity` a `loss_fn` that applies `criterion` to the
+    whole model, and `accumulate=micro_batches` if the result depends on how the batch is cut.
+
+    Args:
+        wrapper: `(stage)` or `(stage, ctx)`: wraps each stage, as in DDP or `fully_shard`.
+        criterion: `(output, target)`, returning the mean loss of a micro-batch.
+        micro_batches: How many equal parts each data rank's batch is cut into.
+        stages: For each stage, the names of the submodules that it runs in turn. An
+            `nn.Sequential` is split evenly by default. Stage `i` runs on `pp` rank `i % size`.
+        schedule: A schedule class, or its name, such as `"1F1B"` or `"Interleaved1F1B"`.
+        checkpoint: In which micro-batches a stage drops its activations and recomputes them.
+        infer_shapes: Lets torch find what passes between the stages, for wrappers that change
+            its dtype or shape. By default that is measured on the plain model.
+    """
+    require_callable("pipelined(wrapper=...)", wrapper, optional=True)
+    require_callable("pipelined(criterion=...)", criterion)
+    require_count("micro_batches", micro_batches)
+    if checkpoint not in _CHECKPOINTS:
+        raise ValueError(f"checkpoint must be one of {_CHECKPOINTS}; got {checkpoint!r}.")
+    names = None if stages is None else read_stage_names(stages)
+    kind = compat.schedule_class(schedule)
+    plan = _Plan(wrapper, criterion, micro_batches, names, kind, checkpoint, infer_shapes)
+
+    def split_and_wrap(model: nn.Module, ctx: Context) -> Setup:
+        pipeline = _Pipeline(plan, model, ctx)
+        return Setup(pipeline.model, forward_backward=pipeline.run)
+
+    return split_and_wrap
+
+
+@dataclass(frozen=True)
+class _Plan:
+    wrapper: Callable[..., nn.Module | None] | None
+    criterion: Callable[[Any, Tensor], Tensor]
+    micro_batches: int
+    names: list[list[str]] | None
+    schedule: type
+    checkpoint: str
+    infer_shapes: bool
+
+    def recomputes(self, micro_batch: int) -> bool:
+        is_last = micro_batch == self.micro_batches - 1
+        return self.checkpoint == "always" or (self.checkpoint == "except_last" and not is_last)
+
+
+class _Pipeline:
+    """One rank's stages. Their schedule is built from the first batch, which has the shapes."""
+
+    def __init__(self, plan: _Plan, model: nn.Module, ctx: Context) -> None:
+        self._plan, self._ctx, self._group = plan, ctx, _pipeline_group(ctx)
+        stages = split_model(model, _stage_names(plan, model, self._group.size()))
+        self._count = len(stages)
+        self._plain = [] if plan.infer_shapes else copy.deepcopy(stages)
+        own = range(self._group.rank(), len(stages), self._group.size())
+        self._stages = {index: stages[index] for index in own}
+        self._wrapped = {index: self._wrap(stages[index]) for index in own}
+        first, *others = self._wrapped.values()
+        self.model = nn.ModuleList([first, *others]) if others else first
+        self._schedule: Any = None
+        self._shapes: list[torch.Size] = []
+
+    def run(self, model: nn.Module, batch: Any) -> Tensor | None:
+        *inputs, target = _read_batch(batch, self._plan.micro_batches)
+        self._prepare(inputs)
+        losses: list[Tensor] = []
+        self._schedule.step(
+            *(inputs if 0 in self._stages else ()),
+            target=target if self._count - 1 in self._stages else None,
+            losses=losses,
+        )
+        return torch.stack(losses).detach().mean() if losses else None
+
+    def _wrap(self, stage: Stage) -> nn.Module:
+        wrapper = self._plan.wrapper
+        wrapped = call_with_context(wrapper, stage, self._ctx) if wrapper else None
+        if not isinstance(wrapped, nn.Module | None):
+            raise TypeError(
+                "The wrapper of a stage must return a module, or None if it works in place; got "
+                f"{type(wrapped).__name__}."
+            )
+        return stage if wrapped is None else wrapped
+
+    def _prepare(self, inputs: Sequence[Tensor]) -> None:
+        shapes = [tensor.shape for tensor in inputs]
+        if self._schedule is None:
+            self._schedule, self._shapes = self._build_schedule(inputs), shapes
+        if shapes != self._shapes:
+            raise ValueError(
+                f"A pipeline's shapes are fixed, but its inputs went from {self._shapes} to "
+                f"{shapes}. Pad all batches to one shape."
+            )
+
+    def _build_schedule(self, inputs: Sequence[Tensor]) -> Any:
+        plan = self._plan
+        micro_batch = tuple(tensor[: len(tensor) // plan.micro_batches] for tensor in inputs)
+        boundaries = _measure_boundaries(self._plain, micro_batch, self._ctx.device)
+        self._plain = []
+        stages = [self._build_stage(index, boundaries[index : index + 2]) for index in self._stages]
+        given = stages[0] if compat.runs_one_stage(plan.schedule) else stages
+        return plan.schedule(given, plan.micro_batches, loss_fn=plan.criterion)
+
+    def _build_stage(self, index: int, boundaries: Sequence[Boundary]) -> Any:
+        def before_forward(micro_batch: int) -> None:
+            self._stages[index].recomputes = self._plan.recomputes(micro_batch)
+
+        place = index, self._count, self._ctx.device
+        shapes = () if self._plan.infer_shapes else boundaries
+        kind = compat.stage_class(before_forward)
+        return kind(self._wrapped[index], *place, *shapes, group=self._group)
+
+
+def _pipeline_group(ctx: Context) -> Any:
+    if ctx.mesh is None or _AXIS not in (ctx.mesh.mesh_dim_names or ()):
+        raise ValueError("A pipeline needs a 'pp' axis. Pass mesh={'dp': 2, 'pp': 2}, for example.")
+    return ctx.mesh.get_group(_AXIS)
+
+
+def _stage_names(plan: _Plan, model: nn.Module, ranks: int) -> list[list[str]]:
+    is_single = compat.runs_one_stage(plan.schedule)
+    names = plan.names or even_split(model, ranks if is_single else 2 * ranks)
+    if len(names) % ranks or (is_single and len(names) != ranks):
+        raise ValueError(
+            f"{len(names)} stages do not fit {plan.schedule.__name__} on {ranks} 'pp' ranks. "
+            f"Give {'one stage' if is_single else 'the same number of stages'} for each rank."
+        )
+    return names
+
+
+def _read_batch(batch: Any, micro_batches: int) -> Sequence[Tensor]:
+    parts = batch if isinstance(batch, tuple | list) else [batch]
+    if len(parts) < 2 or not all(isinstance(part, Tensor) for part in parts):
+        raise TypeError(
+            "A pipeline's batch must be a tuple of tensors, the inputs and then the target; got "
+            f"{', '.join(type(part).__name__ for part in parts)}."
+        )
+    if len(parts[0]) % micro_batches:
+        raise ValueError(
+            f"A data rank's {len(parts[0])} rows do not make {micro_batches} equal micro-batches. "
+            "Change the batch size or micro_batches."
+        )
+    return parts
+
+
+def _measure_boundaries(
+    stages: Sequence[Stage], inputs: Boundary, device: torch.device
+) -> list[Boundary]:
+    """What enters each stage, and what leaves the last."""
+    boundaries = [inputs]
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        for stage in stages:
+            boundaries.append(as_arguments(stage(*boundaries[-1])))
+    return [
+        tuple(tensor.detach().requires_grad_(tensor.requires_grad) for tensor in boundary)
+        for boundary in boundaries
+    ]

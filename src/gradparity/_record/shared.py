@@ -1,0 +1,46 @@
+"""What all hooks of a process share: one clock, and one installation however many listen."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Generic, TypeVar
+
+from gradparity._record import stack
+
+Listener = TypeVar("Listener")
+
+Position = Callable[[], tuple[str, int | None]]
+"""Returns the phase and the step that an event made now belongs to."""
+
+tick = itertools.count().__next__
+
+
+def own_loop() -> tuple[str, None]:
+    return stack.current_phase(), None
+
+
+class Tap(Generic[Listener]):
+    """Installs an interception for its first listener and removes it after its last."""
+
+    def __init__(self, install: Callable[[], AbstractContextManager[object]]) -> None:
+        self.listeners: tuple[Listener, ...] = ()
+        self._install = install
+        self._installed = ExitStack()
+        self._lock = threading.Lock()
+
+    @contextmanager
+    def listening(self, listener: Listener) -> Iterator[None]:
+        with self._lock:
+            if not self.listeners:
+                self._installed.enter_context(self._install())
+            self.listeners += (listener,)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self.listeners = tuple(each for each in self.listeners if each is not listener)
+                if not self.listeners:
+                    self._installed.close()

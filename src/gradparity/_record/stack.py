@@ -1,0 +1,84 @@
+"""Reads from the Python stack who made a call, and in which phase."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+from gradparity import _compat as interception
+from gradparity._record.compat import frames
+from gradparity._record.compat.frames import Role
+
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LAUNCHER_FOLDER = f"{_OWN_FOLDER}_launch{os.sep}"
+_STANDARD_FOLDER = sysconfig.get_path("stdlib") + os.sep
+
+
+def walk() -> Iterator[FrameType]:
+    """Innermost first. A thread of torch's own works for the main thread, so that one follows."""
+    yield from _outwards(sys._getframe(1))
+    if frames.is_foreign(threading.current_thread()):
+        yield from _outwards(sys._current_frames().get(threading.main_thread().ident or 0))
+
+
+def roles() -> Iterator[tuple[Role, FrameType]]:
+    return ((role, frame) for frame in walk() if (role := frames.role(frame.f_code)))
+
+
+def current_phase() -> str:
+    # Compiled autograd runs outside any autograd task, and so does FSDP's last reduction when a
+    # pipeline schedule calls for it.
+    found = {role for role, _ in roles()}
+    if interception.in_autograd_task() or found & {Role.BACKWARD, Role.FSDP_REDUCE}:
+        return "backward"
+    is_update = Role.OPTIMIZER_STEP in found and Role.MODULE_CALL not in found
+    return "optimizer" if is_update else "forward"
+
+
+def source_line() -> str:
+    """The innermost line of the user's code, or of torch's where only torch is involved."""
+    fallback = ""
+    for frame in walk():
+        filename = frame.f_code.co_filename
+        if filename.startswith(_LAUNCHER_FOLDER):
+            break  # what started the rank says nothing about its collectives
+        if _is_users(filename):
+            return _format(frame)
+        if not fallback and _is_telling(filename):
+            fallback = _format(frame)
+    return fallback
+
+
+def is_awaited_unseen() -> bool:
+    """Whether the collective being launched is DDP's, whose wait is certain but cannot be seen."""
+    files = (frame.f_code.co_filename for frame in _outwards(sys._getframe(1)))
+    caller = next((name for name in files if not name.startswith(_OWN_FOLDER)), None)
+    return caller is None or frames.waits_in_cpp(caller)
+
+
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _format(frame: FrameType) -> str:
+    return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_users(filename: str) -> bool:
+    if filename.startswith((_OWN_FOLDER, frames.TORCH_FOLDER)) or frames.is_generated(filename):
+        return False
+    if filename.startswith(_STANDARD_FOLDER) and "-packages" not in filename:
+        return False
+    return f"{os.sep}torchao{os.sep}" not in filename
+
+
+def _is_telling(filename: str) -> bool:
+    return filename.startswith(frames.TORCH_FOLDER) and not frames.is_plumbing(filename)

@@ -1,0 +1,209 @@
+"""What a report says, whether the check fails or passes."""
+
+import pickle
+import subprocess
+import sys
+import warnings
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+import gradparity as gp
+from catalogue import models
+from catalogue import parallel as p
+from catalogue.correct import PLAIN_ADAM, many_vectors
+from kit.checks import check_lm, check_mlp, failure, has_note, verdict
+
+
+def test_failure_reads_in_one_screen():
+    with pytest.raises(gp.ParityError) as caught:
+        check_lm(p.mean_times(2), partial(models.Transformer, depth=12))
+    text = " ".join(str(caught.value).split())
+    assert "grad stage of step 0: embed.weight, on ranks 0, 1" in text
+    assert "2 times the reference's, which is the size of axis 'dp'" in text
+    assert "1 against a tolerance of" in text
+    assert f"{len(caught.value.report.findings) - 1} other tensors fail" in text
+    assert len(str(caught.value).splitlines()) <= 20
+    assert [entry.name for entry in caught.traceback.filter(caught)][-1] == "check_lm"
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+def test_findings_follow_the_references_order_and_end_at_the_first_stage():
+    def wrap(model):
+        calls = []
+
+        def loss_fn(model, x):
+            calls.append(loss := models.squared(model, x))
+            return loss if len(calls) < 2 else 3 * loss - 2 * loss.detach()
+
+        return gp.Setup(DDP(model), loss_fn=loss_fn)
+
+    report = failure(check_mlp, wrap, steps=5)
+    names = [name for name, _ in models.mlp().named_parameters()]
+    assert [(f.step, f.stage, f.name) for f in report.findings] == [(1, "grad", n) for n in names]
+    assert len(report.losses) == 2
+    assert "look at the loss" in report.origin.detail
+
+
+@pytest.mark.cpu_only
+def test_passing_check_prints_nothing(tmp_path):
+    script = tmp_path / "no_main_guard.py"
+    script.write_text(
+        "import torch, gradparity as gp\n"
+        "from torch.distributed.fsdp import fully_shard\n"
+        "class Net(torch.nn.Linear): pass\n"
+        "gp.check_parity(lambda: Net(4, 4), fully_shard, torch.optim.AdamW, torch.randn(8, 4))\n"
+    )
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
+    assert done.stdout + done.stderr == ""
+
+
+def test_the_ranks_warnings_are_stated_once_and_not_printed(capfd):
+    def wrap(model):
+        warnings.warn("mind the gap", stacklevel=1)
+        return DDP(model)
+
+    for _ in range(8):  # Reading them must not race with the removal of the ranks' files.
+        assert check_mlp(wrap, steps=1).notes.count("On ranks 0, 1, UserWarning: mind the gap") == 1
+    with pytest.raises(gp.WorkerError, match="UserWarning: mind the gap"):
+        check_mlp(lambda model: wrap(model).no_such_attribute)
+    assert "mind the gap" not in capfd.readouterr().err
+
+
+def test_a_ranks_traceback_starts_at_the_users_line():
+    with pytest.raises(gp.WorkerError) as caught:
+        check_mlp(lambda model: 1 / 0)
+    files = [line for line in str(caught.value).splitlines() if line.startswith("  File")]
+    assert len(files) == 1 and __file__ in files[0]
+
+
+def test_the_search_for_the_origin_prints_nothing_again(capfd):
+    assert failure(check_mlp, lambda model: print("wrapping")).origin is not None
+    assert capfd.readouterr().out.count("[rank 0] wrapping") == 1
+
+
+def test_origin_of_a_wrong_loss_is_the_first_module_that_differs():
+    def wrap(model):
+        model.layers[1].before_feed.eps = 1e-2
+        return p.fsdp2(model)
+
+    report = failure(check_lm, wrap)
+    assert (report.findings[0].stage, report.origin.module) == ("loss", "layers.1.before_feed")
+
+
+def test_origin_of_wrong_gradients_may_be_a_module_without_parameters():
+    def wrap(model):
+        model[1].forward = lambda x: F.gelu(x).detach() + (x - x.detach())
+        return DDP(model)
+
+    report = failure(check_mlp, wrap)
+    assert (report.findings[0].name, report.origin.module) == ("0.weight", "1")
+
+
+def test_origin_is_the_last_wrong_parameter_when_activations_are_right():
+    report = failure(check_lm, p.mean_times(2))
+    assert (report.findings[0].name, report.origin.module) == ("embed.weight", "head")
+
+
+def test_origin_says_when_it_cannot_be_found():
+    def wrap(model):
+        model[1] = nn.Tanh()
+        return DDP(torch.compile(model, backend="eager"))
+
+    origin = failure(check_mlp, wrap).origin
+    assert origin.module is None
+    assert "compiled" in origin.detail
+
+
+def test_dropout_on_sharded_activations_is_named():
+    def builder():
+        return nn.Sequential(nn.Linear(16, 32), nn.Dropout(0.5), nn.Linear(32, 16))
+
+    def wrap(model, ctx):
+        parallelize_module(model, ctx.mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+
+    report = failure(check_mlp, wrap, builder, mesh=p.TP, optim=PLAIN_ADAM)
+    assert has_note(report, "dropout", "sharded activations")
+
+
+def test_passing_report_says_what_it_did_not_exercise():
+    wrapper = partial(DDP, find_unused_parameters=True)
+    report = check_mlp(wrapper, models.Branches, after_backward=partial(p.clip, limit=1e3))
+    assert has_note(report, "never had a gradient", "spare.weight, spare.bias")
+    assert has_note(report, "never clipped")
+    assert has_note(report, "initial weights were equal")
+    assert report.sharpness.bluntest in str(report)
+    report = check_mlp(DDP, after_backward=p.clip, options=gp.Options(init="per_rank"))
+    assert not has_note(report, "Not exercised")
+
+
+def test_passing_report_notes_data_ranks_that_draw_the_same_masks():
+    def seeded_alike(model):
+        torch.manual_seed(0)
+        return DDP(model)
+
+    assert has_note(check_mlp(seeded_alike, models.normed_mlp), "same dropout masks")
+    assert not has_note(check_mlp(DDP, models.normed_mlp), "same dropout masks")
+
+
+def test_passing_report_notes_unequal_token_counts():
+    report = check_lm(DDP, inputs=models.padded_tokens, loss_fn=models.labelled_tokens)
+    assert has_note(report, "joined batch would give other gradients")
+    assert not has_note(check_lm(DDP), "joined batch")
+
+
+@pytest.mark.parametrize("declared", [False, True])
+def test_reported_sharpness_is_true(declared):
+    precision = gp.Precision(reduce=torch.bfloat16) if declared else None
+    wrapper = p.on_wire(torch.bfloat16) if declared else DDP
+    best = check_lm(wrapper, precision=precision).sharpness.best
+    assert (
+        verdict(failure(check_lm, p.mean_times(1 + 1.2 * best), precision=precision))[0] == "grad"
+    )
+
+
+def test_clean_check_pays_for_two_extra_passes():
+    rows = []
+
+    def loss_fn(model, x):
+        rows.append(len(x))
+        return models.squared(model, x)
+
+    check_mlp(DDP, loss_fn=loss_fn, steps=5, world_size=3)
+    assert sum(rows) == (5 + 2) * 3 * 8
+
+
+def tied_at_zero():
+    """Makes one unit's input for one sample exactly zero, so that any rounding decides its sign."""
+    model = models.mlp(64, nn.ReLU)
+    model[0].weight.detach()[5] = torch.eye(16)[0]
+    model[0].bias.detach()[5] = -1
+    return model
+
+
+def with_tie(step, rank):
+    x = many_vectors(step, rank)[:16]
+    x[3, 0] = 1
+    return x
+
+
+def rounding_up(model, fault=0.0):
+    model[0].register_forward_hook(lambda module, args, out: out + 3e-8)
+    model[0].weight.register_hook(lambda grad: grad + fault * grad.roll(1, 1))
+    return DDP(model)
+
+
+def test_flipped_unit_is_recognised_and_the_tolerance_stays_tight():
+    report = check_mlp(rounding_up, tied_at_zero, with_tie, steps=1)
+    assert has_note(report, "flipped", "0.weight")
+    assert max(c.tolerance for c in report.comparisons if c.stage == "grad") < 1e-4
+
+
+def test_fault_far_smaller_than_the_jump_is_still_caught():
+    report = failure(check_mlp, partial(rounding_up, fault=1e-4), tied_at_zero, with_tie, steps=1)
+    assert [finding.name for finding in report.findings] == ["0.weight"]
