@@ -17,8 +17,9 @@ from gradparity._launch.isolation import Isolation, keeping_environment
 from gradparity._listeners import announce
 from gradparity._mesh import make_layout, require_count
 from gradparity._options import Options, Precision, Reference, require_callable
-from gradparity._parity.batches import Feed, read_inputs
+from gradparity._parity.batches import Feed
 from gradparity._parity.checker import Plan, Recipe, run_check
+from gradparity._parity.inputs import read_inputs
 from gradparity._randomness import derive_seed, seed_all
 from gradparity._record.monitor import CollectiveMonitor
 from gradparity._report.report import Report
