@@ -1,5 +1,6 @@
 """Real checks whose reports the tests read. Those that several tests share run once."""
 
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -9,9 +10,11 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import gradparity as gp
+from gradparity._findings import Exemption
 from kit.checks import failure
 
 FORMAT_1 = Path(__file__).parents[1] / "report" / "format-1.json"
+FORMAT_1_PASSED = FORMAT_1.with_name("format-1-passed.json")
 PROBES = ("sharding", "collectives", "memory")
 ADAMW = partial(torch.optim.AdamW, lr=1e-2)
 
@@ -56,3 +59,21 @@ def not_finite():
         return model(batch).sum() * float("nan")
 
     return failure(check, lambda model: gp.Setup(shard(model), loss_fn=loss_fn))
+
+
+def qualified(text="one process would get another loss."):
+    """A pass with a caveat, exemptions, and a tensor that is all noise."""
+    resolutions = {"0.weight": 1e-6, "0.bias": 2e-6, "2.weight": 0.03, "2.bias": 4.0}
+    comparisons = [
+        replace(c, resolution=resolutions[c.name] * (10 if c.stage == "update" else 1))
+        if c.stage in ("grad", "update") and c.name in resolutions
+        else c
+        for c in passing().comparisons
+    ]
+    return replace(
+        passing(),
+        comparisons=comparisons,
+        caveats={"depends_on_split": text},
+        exemptions=[Exemption(f"kind{n}", "grad", (0, 1), ("2.bias",), text) for n in range(5)],
+        checked={"wrapper": "FSDP2", "loss": text},
+    )

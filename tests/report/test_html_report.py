@@ -13,7 +13,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradparity as gp
 from kit.checks import failure
-from kit.reports import PROBES, build_model, check, failing, not_finite, passing, scaling_at_step_1
+from kit.reports import (
+    PROBES,
+    build_model,
+    check,
+    failing,
+    not_finite,
+    passing,
+    qualified,
+    scaling_at_step_1,
+)
 
 pytestmark = pytest.mark.cpu_only
 
@@ -57,6 +66,19 @@ def test_the_heat_map_marks_the_tensors_and_the_step_that_fail():
     assert cells(page, "0.weight")["after_backward"] == ["level0", "level0"]
     assert cells(page, "loss")["update"] == ["absent"]
     assert [name.text for name in having(page, "failing")] == ["2.weight", "2.bias"]
+
+
+def test_the_loss_has_columns_of_its_own():
+    line = cells(parse(passing()), "loss")
+    assert "absent" not in line["loss"] and set(line["grad"]) == {"absent"}
+
+
+def test_caveats_and_all_exemptions_are_on_the_page_as_text():
+    page = parse(qualified(MARKUP))
+    [verdict] = having(page, "verdict", "wary")
+    assert "depends_on_split" in verdict.text
+    facts = text_of(having(page, "facts")[0])
+    assert facts.count(MARKUP) == 7 and "kind4" in facts and "all noise" in facts
 
 
 def test_a_cell_is_shaded_by_its_error_over_its_tolerance():
@@ -122,6 +144,14 @@ def test_both_loss_curves_are_drawn_to_one_scale():
 def test_losses_that_were_judged_equal_are_said_to_coincide():
     losses = [loss + 1e-12 for loss in failing().losses]  # below the last place of float32
     assert "The curves coincide." in text_of(parse(replace(failing(), losses=losses)))
+
+
+def test_losses_that_differ_by_rounding_are_drawn_together():
+    page = parse(replace(passing(), losses=[0.5 + 1e-9], reference_losses=[0.5]))
+    assert len({dot.get("cy") for dot in page.iter("circle")}) == 1
+    [chart] = having(page, "chart")
+    ticks = [text.text for text in chart.iter("text") if text.get("text-anchor") == "end"]
+    assert len(set(ticks)) == len(ticks) == 3
 
 
 @pytest.mark.parametrize("losses", [[1.0], [1.0, 1.0], [1e308, -1e308], [1.0, math.inf, 2.0]])
@@ -205,5 +235,5 @@ def test_nothing_leaks_into_a_notebook():
     page = parse(failing())
     [style] = page.iter("style")
     selectors = [s for rule in style.text.split("}")[:-1] for s in rule.split("{")[0].split(",")]
-    assert len(selectors) > 20 and all(s.startswith(".gradparity ") for s in selectors)
+    assert len(selectors) > 20 and all(s.lstrip().startswith(".gradparity ") for s in selectors)
     assert not any("id" in element.attrib for element in page.iter())

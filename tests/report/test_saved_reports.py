@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import gradparity as gp
-from kit.reports import FORMAT_1, failing, not_finite, passing
+from kit.exact import check_exact
+from kit.reports import FORMAT_1, FORMAT_1_PASSED, failing, not_finite, passing, qualified
 
 pytestmark = pytest.mark.cpu_only
 
@@ -34,7 +35,7 @@ def edited(change):
     return json.dumps(document).encode()
 
 
-@pytest.mark.parametrize("make", [passing, failing, not_finite])
+@pytest.mark.parametrize("make", [passing, failing, not_finite, qualified])
 def test_a_report_comes_back_whole(make, tmp_path):
     assert contents(reloaded(make(), tmp_path)) == contents(make())
 
@@ -56,7 +57,7 @@ def test_numbers_that_are_not_finite_are_strict_json(tmp_path):
 def test_the_file_names_its_format_torch_the_hardware_and_each_tensor(tmp_path):
     passing().save(tmp_path / "report.json")
     document = json.loads((tmp_path / "report.json").read_text())
-    assert (document["format"], document["version"]) == ("gradparity-report", 1)
+    assert (document["format"], document["version"]) == ("gradparity-report", 2)
     assert document["environment"]["torch"] == torch.__version__
     assert document["environment"]["hardware"]
     updates = [c["digest"] for c in document["comparisons"] if c["stage"] == "update"]
@@ -86,6 +87,20 @@ def test_a_file_of_format_1_opens():
     assert "2.weight" in report._repr_html_()
 
 
+@pytest.mark.parametrize("path", [FORMAT_1, FORMAT_1_PASSED], ids=["failed", "passed"])
+def test_format_1_loses_nothing_on_its_way_to_format_2(path, tmp_path):
+    reloaded(gp.Report.load(path), tmp_path)
+    old, new = (json.loads(each.read_bytes()) for each in (path, tmp_path / "report.json"))
+    assert {comparison.pop("resolution") for comparison in new["comparisons"]} == {None}
+    assert new == old | {"version": 2, "caveats": {}, "exemptions": [], "checked": {}}
+
+
+def test_a_run_that_release_0_1_0_saved_is_compared_with_new_ones():
+    gp.assert_same_run(FORMAT_1_PASSED, check_exact())
+    with pytest.raises(AssertionError, match="update stage of step 0: weight differs"):
+        gp.assert_same_run(FORMAT_1_PASSED, check_exact(lr=2**-5))
+
+
 @pytest.mark.parametrize(
     "resave",
     [
@@ -110,8 +125,10 @@ UNREADABLE = {
     "is HTML or XML": b"<!DOCTYPE html>",
     "not a gradparity report": b'{"version": 1}',
     "is JSON, but not": b"[1, 2]",
-    "version 2, .* Upgrade gradparity": edited(lambda d: d.update(version=2, findings=None)),
+    "version 3, .* Upgrade gradparity": edited(lambda d: d.update(version=3, findings=None)),
     "version must be 1 or more": edited(lambda d: d.update(version="1")),
+    "report has no 'checked'": edited(lambda d: d.update(version=2)),
+    "comparisons must be a list": edited(lambda d: d.update(comparisons=3)),
     "report has no 'findings'": edited(lambda d: d.pop("findings")),
     r"findings\[1\].step must be a whole": edited(lambda d: d["findings"][1].update(step=-1)),
     r"digest must be 32 hex": edited(lambda d: d["comparisons"][0].update(digest="abc")),

@@ -17,9 +17,8 @@ from gradparity._referee.origin import OriginFinder
 from gradparity._referee.scorecard import Scorecard
 from gradparity._referee.setup_stage import judge_setup
 from gradparity._referee.step import Stage, Step
-from gradparity._report.environment import describe_environment
 from gradparity._report.progress import Progress
-from gradparity._report.report import Report
+from gradparity._report.report import Report, describe_environment
 from gradparity._train import rank
 from gradparity._train.reference import ReferenceTrainer
 from gradparity._train.step import Recipe

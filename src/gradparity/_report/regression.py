@@ -71,7 +71,9 @@ class _Record:
     def __init__(self, report: Report) -> None:
         self.stages: dict[tuple[int, str], _Digests] = {}
         for c in report.comparisons:
-            self.stages.setdefault((c.step, c.stage), {})[c.name] = c.digest
+            digests = self.stages.setdefault((c.step, c.stage), {})
+            if c.digest:  # none for an absent gradient, or for what not every release compares
+                digests[c.name] = c.digest
         failure = report.findings[0] if report.findings else None
         self.end = _order((failure.step, failure.stage) if failure else (report.steps - 1, ""))
 
@@ -103,11 +105,10 @@ def _describe(step: int, stage: str, left: _Digests, right: _Digests) -> str:
     start = f"The runs part in the {stage} stage of step {step}"
     names = left | right
     name, *others = (name for name in names if left.get(name) != right.get(name))
-    if left.get(name) and right.get(name):
+    if name in left and name in right:
         lines = [f"{start}: {name} differs."]
     else:
-        has_it = left.get(name) or name not in right
-        lines = [f"{start}: only the {'first' if has_it else 'second'} has {name}."]
+        lines = [f"{start}: only the {'first' if name in left else 'second'} has {name}."]
     if others:
         lines.append(
             f"{len(others) + 1} of {len(names)} tensors differ there: also {some(others)}."

@@ -1,16 +1,21 @@
-"""What a check found."""
+"""What a check found, and how it is saved."""
 
 from __future__ import annotations
 
 import os
+import platform
+import uuid
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import torch
+
+import gradparity
 from gradparity._findings import Comparison, Exemption, Finding, Origin, Sharpness
 from gradparity._record.events import CollectiveEvent, MemoryEvent, ShardingEvent
-from gradparity._report.files import write_atomically
-from gradparity._report.html.page import as_fragment, as_page
 from gradparity._report.json_format import as_json, read_fields
+from gradparity._report.page import as_fragment, as_page
 from gradparity._report.text import as_text
 
 
@@ -57,7 +62,7 @@ class Report:
         """
         path = Path(path)
         text = as_page(self) if path.suffix.lower() in (".html", ".htm") else as_json(self)
-        write_atomically(path, text.encode(errors="backslashreplace"))
+        _write_atomically(path, text.encode(errors="backslashreplace"))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Report:
@@ -73,3 +78,32 @@ class Report:
 
     def __repr__(self) -> str:
         return as_text(self)
+
+
+def describe_environment(device: torch.device) -> dict[str, str]:
+    cpu = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    return {
+        "gradparity": gradparity.__version__,
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+        "system": platform.system(),
+        "device": device.type,
+        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else cpu,
+    }
+
+
+def _write_atomically(path: Path, content: bytes) -> None:
+    target = Path(os.path.realpath(path))  # a link stays a link
+    # Not from tempfile, whose files only their owner can read.
+    draft = target.parent / f".gradparity-{uuid.uuid4().hex}.tmp"
+    try:
+        with draft.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()

@@ -3,34 +3,55 @@
 from __future__ import annotations
 
 import math
+import statistics
 import textwrap
 from typing import TYPE_CHECKING
 
 from gradparity._diagnosis.advice import ADVICE
-from gradparity._findings import Comparison, Finding, Sharpness
-from gradparity._wording import counted, name_ranks, some
+from gradparity._findings import Comparison, Exemption, Finding, Sharpness
+from gradparity._wording import counted, name_ranks, runs_of, some
 
 if TYPE_CHECKING:
     from gradparity._report.report import Report
 
 _WIDTH = 96
+_LABEL_WIDTH = 11
+_MOST_LOSSES = 8
+_MOST_EXEMPTIONS = 3
+_RESOLVED_STAGES = {"gradients": ("grad", "after_backward"), "updates": ("update",)}
+
+Row = tuple[str, str]
+"""A label and its text."""
 
 
 def as_text(report: Report) -> str:
-    rows = failure_rows(report) if report.findings else success_rows(report)
-    rows += [("note", note) for note in report.notes]
+    rows = summary_rows(report, _MOST_EXEMPTIONS)
     return "\n".join([headline(report), *(_row(label, text) for label, text in rows)])
 
 
 def headline(report: Report) -> str:
-    if report.passed:
-        return f"Parity holds over {counted(report.steps, 'step')}."
-    first = report.findings[0]
-    where = f"{first.name}, on {name_ranks(first.ranks)}" if first.ranks else first.name
-    return f"Parity fails in the {first.stage} stage of step {first.step}: {where}."
+    if report.findings:
+        first = report.findings[0]
+        where = f"{first.name}, on {name_ranks(first.ranks)}" if first.ranks else first.name
+        return f"Parity fails in the {first.stage} stage of step {first.step}: {where}."
+    holds = f"Parity holds over {counted(report.steps, 'step')}"
+    if not report.caveats:
+        return f"{holds}."
+    return f"{holds}, with {counted(len(report.caveats), 'caveat')}: {', '.join(report.caveats)}."
 
 
-def failure_rows(report: Report) -> list[tuple[str, str]]:
+def summary_rows(report: Report, most_exemptions: int | None = None) -> list[Row]:
+    caveats = [("caveat", f"{name}: {text}") for name, text in report.caveats.items()]
+    rows = _failure_rows(report) + caveats if report.findings else caveats + _success_rows(report)
+    shown = report.exemptions[:most_exemptions]
+    rows += [("exempt", _exemption(exemption)) for exemption in shown]
+    if others := report.exemptions[len(shown) :]:
+        kinds = ", ".join(dict.fromkeys(exemption.kind for exemption in others))
+        rows.append(("exempt", f"{len(others)} more in report.exemptions: {kinds}"))
+    return [*rows, *_circumstances(report), *(("note", note) for note in report.notes)]
+
+
+def _failure_rows(report: Report) -> list[Row]:
     first, *others = report.findings
     rows = [("cause", f"{first.cause}: {first.detail}" if first.detail else first.cause)]
     if math.isfinite(first.error):
@@ -40,10 +61,10 @@ def failure_rows(report: Report) -> list[tuple[str, str]]:
     if report.origin is not None:
         rows.append(("origin", report.origin.detail))
     rows.append(("try", ADVICE.get(first.cause, ADVICE["unknown"])))
-    return [*rows, *_circumstances(report)]
+    return rows
 
 
-def success_rows(report: Report) -> list[tuple[str, str]]:
+def _success_rows(report: Report) -> list[Row]:
     stages = ", ".join(dict.fromkeys(comparison.stage for comparison in report.comparisons))
     rows = [("compared", f"{counted(len(report.comparisons), 'tensor')}, in {stages}")]
     worst = report.worst
@@ -54,8 +75,36 @@ def success_rows(report: Report) -> list[tuple[str, str]]:
         rows.append(("worst", "no error at all: equal to the bit"))
     if report.sharpness is not None:
         rows.append(("sharpness", _sharpness(report.sharpness)))
-    rows.append(("losses", some((f"{loss:.6g}" for loss in report.losses), 8)))
-    return [*rows, *_circumstances(report)]
+    if hidden := [text for what in _RESOLVED_STAGES if (text := _could_hide(report, what))]:
+        rows.append(("could hide", "\n".join(hidden)))
+    rows.append(("losses", some((f"{loss:.6g}" for loss in report.losses), _MOST_LOSSES)))
+    return rows
+
+
+def _could_hide(report: Report, what: str) -> str:
+    """The largest fault of any shape that could have passed, at each tensor's bluntest step."""
+    by_name: dict[str, float] = {}
+    for c in report.comparisons:
+        if c.stage in _RESOLVED_STAGES[what] and c.resolution is not None:
+            resolution = math.inf if math.isnan(c.resolution) else c.resolution
+            by_name[c.name] = max(by_name.get(c.name, 0.0), resolution)
+    seen = {name: resolution for name, resolution in by_name.items() if resolution < 1}
+    parts = []
+    if seen:
+        typical, worst = statistics.median_high(seen.values()), max(seen, key=seen.__getitem__)
+        parts.append(f"{typical:.1g} of a typical one's norm, {seen[worst]:.1g} in {worst}")
+    if noise := [name for name in by_name if name not in seen]:
+        parts.append(f"any fault in {some(noise, 2)} (all noise)")
+    return f"in {what}: {'; '.join(parts)}" if parts else ""
+
+
+def _exemption(exemption: Exemption) -> str:
+    where = f"{exemption.stage} stage"
+    if exemption.steps:
+        where += f" of step {runs_of(sorted(exemption.steps))}"
+    if exemption.names:
+        where = f"{some(exemption.names, 2)}, {where}"
+    return f"{exemption.kind} ({where}): {exemption.evidence}"
 
 
 def _against(judged: Finding | Comparison) -> str:
@@ -81,14 +130,17 @@ def _sharpness(sharpness: Sharpness) -> str:
     return f"{text}; in the bluntest tensor ({sharpness.bluntest}), 1 ± {sharpness.worst:.1g}"
 
 
-def _circumstances(report: Report) -> list[tuple[str, str]]:
+def _circumstances(report: Report) -> list[Row]:
     mesh = " × ".join(f"{axis}={size}" for axis, size in report.mesh.items())
     machine = f"{report.environment.get('device')}, torch {report.environment.get('torch')}"
-    return [("ranks", f"{mesh} on {machine}"), ("inputs", report.inputs)]
+    checked = "; ".join(f"{part}: {text}" for part, text in report.checked.items())
+    rows = [("checked", checked)] if checked else []
+    return [*rows, ("ranks", f"{mesh} on {machine}"), ("inputs", report.inputs)]
 
 
 def _row(label: str, text: str) -> str:
-    indent = " " * 13
+    start = f"  {label:{_LABEL_WIDTH}}"
+    indent = " " * len(start)
     lines = [
         line
         for paragraph in text.splitlines()
@@ -96,4 +148,4 @@ def _row(label: str, text: str) -> str:
             paragraph, _WIDTH - len(indent), break_long_words=False, break_on_hyphens=False
         )
     ]
-    return f"  {label:11}" + f"\n{indent}".join(lines)
+    return start + f"\n{indent}".join(lines)

@@ -1,4 +1,4 @@
-"""Arranges comparisons by tensor, stage and step, in a grid of bounded size."""
+"""Lays out error ÷ tolerance by tensor, stage and step, in a grid of bounded size."""
 
 import math
 import re
@@ -8,10 +8,15 @@ from itertools import groupby
 
 from gradparity._findings import STAGES, Comparison, Finding
 
+LEVELS = (0.0, 0.01, 0.1, 0.5, 1.0)
+"""The highest ratio of each shade."""
+
 _LOSS = "loss"
-_MOST_COLUMNS = 36
+_MOST_COLUMNS = 39
 _MOST_CELLS = 16_000
 _MOST_GROUPS = 24
+_MOST_ROWS_UNFOLDED = 48
+_NARROWEST_NAME, _WIDEST_NAME = 28, 72
 _NUMBERED_BLOCK = re.compile(r"(.*?\.)??\d+(?=\.|$)")
 
 
@@ -24,6 +29,11 @@ class Cell:
     cause: str | None = None
     """Set if the tensor fails, which it can do within its tolerance, as when replicas differ."""
 
+    @property
+    def shade(self) -> str:
+        fitting = (f"level{n}" for n, top in enumerate(LEVELS) if self.ratio <= top)
+        return next(fitting, "failed") if self.cause is None else "failed"
+
 
 @dataclass(frozen=True)
 class Column:
@@ -34,13 +44,26 @@ class Column:
 Row = dict[Column, Cell]
 
 
-class Grid:
+@dataclass(frozen=True)
+class Line:
+    """A tensor, or the worst of a group of them."""
+
+    label: str
+    cells: Row
+    members: Sequence["Line"] = ()
+
+    @property
+    def fails(self) -> bool:
+        return any(cell.cause is not None for cell in self.cells.values())
+
+
+class HeatMap:
     """Where there are too many steps for a column each, a cell is the worst of several."""
 
     def __init__(self, comparisons: Sequence[Comparison], findings: Sequence[Finding]) -> None:
         cells = list(_cells(comparisons, findings))
         names = sorted(dict.fromkeys(cell.name for cell in cells), key=lambda n: n != _LOSS)
-        stages = {_column_stage(cell) for cell in cells}
+        stages = {cell.stage for cell in cells}
         steps = 1 + max((cell.step for cell in cells), default=0)
         room = min(_MOST_COLUMNS, _MOST_CELLS // max(len(names), 1))
         self.steps_per_column = math.ceil(steps / max(room // max(len(stages), 1), 1))
@@ -49,14 +72,35 @@ class Grid:
             _keep_worst(self.rows[cell.name], self._column(cell, steps), cell)
         self.columns = sorted({c for row in self.rows.values() for c in row}, key=_column_order)
 
-    def worst(self, names: Iterable[str]) -> Row:
+    @property
+    def is_folded(self) -> bool:
+        return len(self.rows) > _MOST_ROWS_UNFOLDED
+
+    @property
+    def name_width(self) -> int:
+        return min(max(_NARROWEST_NAME, *map(len, self.rows)), _WIDEST_NAME)
+
+    @property
+    def stages(self) -> list[tuple[str, list[Column]]]:
+        return [(stage, list(run)) for stage, run in groupby(self.columns, lambda c: c.stage)]
+
+    def lines(self) -> Iterator[Line]:
+        groups = self._groups() if self.is_folded else [(name, [name]) for name in self.rows]
+        for label, names in groups:
+            members = [Line(name, self.rows[name]) for name in names]
+            if len(members) == 1:
+                yield members[0]
+            else:
+                yield Line(f"{label} ({len(names)})", self._worst(names), members)
+
+    def _worst(self, names: Iterable[str]) -> Row:
         merged: Row = {}
         for name in names:
             for column, cell in self.rows[name].items():
                 _keep_worst(merged, column, cell)
         return merged
 
-    def groups(self) -> list[tuple[str, list[str]]]:
+    def _groups(self) -> list[tuple[str, list[str]]]:
         """The names in a few labelled runs, which do not cut through a numbered block."""
         tensors = (name for name in self.rows if name != _LOSS)
         blocks = [(block, list(names)) for block, names in groupby(tensors, _block)]
@@ -69,7 +113,7 @@ class Grid:
 
     def _column(self, cell: Cell, steps: int) -> Column:
         start = cell.step - cell.step % self.steps_per_column
-        return Column(_column_stage(cell), range(start, min(start + self.steps_per_column, steps)))
+        return Column(cell.stage, range(start, min(start + self.steps_per_column, steps)))
 
 
 def _cells(comparisons: Sequence[Comparison], findings: Sequence[Finding]) -> Iterator[Cell]:
@@ -79,11 +123,6 @@ def _cells(comparisons: Sequence[Comparison], findings: Sequence[Finding]) -> It
         if f.stage != "collectives":
             ratio = Comparison(f.stage, f.step, f.name, f.error, f.tolerance, "").ratio
             yield Cell(f.name, f.stage, f.step, ratio, f.cause)
-
-
-def _column_stage(cell: Cell) -> str:
-    """The loss is one row, too little for columns of its own."""
-    return "grad" if cell.stage == "loss" else cell.stage
 
 
 def _column_order(column: Column) -> tuple[int, str, int]:

@@ -1,1 +1,0 @@
-"""The report as HTML, with no script and no external resource."""
