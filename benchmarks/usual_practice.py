@@ -8,10 +8,10 @@ import torch
 
 import gradparity as gp
 from gradparity._judge.assemble import Gathered
-from gradparity._launch import conduct
 from gradparity._launch.contract import Job
 from gradparity._launch.devices import resolve_device
 from gradparity._launch.isolation import Isolation
+from gradparity._launch.launcher import launch
 from gradparity._mesh import make_layout
 from gradparity._parity.batches import read_inputs
 from gradparity._randomness import derive_seed, seed_all
@@ -57,7 +57,7 @@ def train_on_ranks(job, feed):
         with launcher.start(rank.train, [rank.RankWork(b, job.options) for b in batches]) as ranks:
             return [ranks.gather() for _ in range(1 + 4 * STEPS)]
 
-    return conduct(job, work)
+    return launch(job, work)
 
 
 def plain_step(plain, kind, layout, feed, rounds, step):

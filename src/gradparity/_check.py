@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -10,10 +11,10 @@ import torch
 from torch import nn
 
 from gradparity._errors import HealthCheckError, ParityError, ParityWarning, WorkerError
-from gradparity._launch import conduct, default_world_size
 from gradparity._launch.contract import Job
-from gradparity._launch.devices import resolve_device
+from gradparity._launch.devices import callers_device, default_world_size, resolve_device
 from gradparity._launch.isolation import Isolation, keeping_environment
+from gradparity._launch.launcher import launch
 from gradparity._listeners import announce
 from gradparity._mesh import make_layout, require_count
 from gradparity._options import Options, Precision, Reference, require_callable
@@ -74,8 +75,9 @@ def check_parity(
     __tracebackhide__ = True
     recipe = Recipe(ref_builder, dist_wrapper, optim, loss_fn, after_backward, after_step)
     check_recipe(recipe)
-    require_count("steps", steps)
-    require_count("accumulate", accumulate)
+    if callable(inputs) and not isinstance(inputs, Iterable):
+        require_signature("inputs", inputs, "step, rank", remedy=_INPUTS_REMEDY)
+    steps, accumulate = require_count("steps", steps), require_count("accumulate", accumulate)
     options = as_instance("options", options, Options)
     reference = as_instance("reference", reference, Reference)
     precision, probes = as_precision(precision), as_probes(probes)
@@ -84,14 +86,24 @@ def check_parity(
     layout = make_layout(world_size, mesh, options.data_axes)
     kind = resolve_device(device)
     with keeping_environment():
-        with Isolation(torch.device(kind))():
-            seed_all(derive_seed(options.seed, "inputs"), torch.device(kind))
+        own_device = callers_device(kind)
+        with Isolation(own_device)():
+            seed_all(derive_seed(options.seed, "inputs"), own_device)
             feed = read_inputs(inputs, steps, layout.dp_size, accumulate, options.split)
         _require_joinable(feed, reference)
+        options = replace(options, split=None)  # It has done its work, so it need not pickle.
         plan = Plan(layout, feed, accumulate, reference, precision, probes, options)
-        monitor = CollectiveMonitor()
-        job = Job(layout, kind, options, recipe.arguments(), monitor, notes_warnings=True)
-        report = _conduct(plan, job)
+        job = Job(
+            layout,
+            kind,
+            options,
+            recipe.arguments(),
+            CollectiveMonitor(),
+            notes_warnings=True,
+            has_reference=True,
+            ranks_only=("dist_wrapper",),
+        )
+        report = _launch(plan, job)
     announce(report)
     if not report.passed:
         raise ParityError(report)
@@ -100,10 +112,10 @@ def check_parity(
     return report
 
 
-def _conduct(plan: Plan, job: Job) -> Report:
+def _launch(plan: Plan, job: Job) -> Report:
     __tracebackhide__ = True
     try:
-        return conduct(job, partial(run_check, plan))
+        return launch(job, partial(run_check, plan))
     except (HealthCheckError, WorkerError) as error:
         # These say all there is to say. Our own frames would only bury the user's line.
         raise error.with_traceback(None) from None
@@ -119,6 +131,11 @@ def _require_joinable(feed: Feed, reference: Reference) -> None:
 
 PROBES = ("sharding", "collectives", "memory")
 T = TypeVar("T")
+_BIND_REMEDY = "Bind any other arguments with functools.partial or a lambda."
+_INPUTS_REMEDY = (
+    "A function gives one data rank's batch. For a global batch for each step, pass a list: "
+    "[make_batch(step) for step in range(steps)]."
+)
 
 
 def check_recipe(recipe: Recipe) -> None:
@@ -152,7 +169,9 @@ def check_recipe(recipe: Recipe) -> None:
             require_signature(name, hook, "model", "model, ctx")
 
 
-def require_signature(argument: str, function: Callable[..., Any], *forms: str) -> None:
+def require_signature(
+    argument: str, function: Callable[..., Any], *forms: str, remedy: str = _BIND_REMEDY
+) -> None:
     require_callable(argument, function)
     try:
         signature = inspect.signature(function)
@@ -166,8 +185,8 @@ def require_signature(argument: str, function: Callable[..., Any], *forms: str) 
         return
     calls = " or ".join(f"{argument}({form})" for form in forms)
     raise TypeError(
-        f"{argument} is called as {calls}, but it takes ({', '.join(signature.parameters)}). Bind "
-        "any other arguments with functools.partial or a lambda."
+        f"{argument} is called as {calls}, but it takes ({', '.join(signature.parameters)}). "
+        f"{remedy}"
     )
 
 

@@ -6,6 +6,7 @@ import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -72,13 +73,12 @@ def make_layout(
 ) -> Layout:
     """Checks the user's `world_size`, `mesh` and `Options.data_axes` against each other."""
     if world_size is not None:
-        require_count("world_size", world_size)
+        world_size = require_count("world_size", world_size)
     if mesh is None:
         mesh = {"dp": world_size or DEFAULT_WORLD_SIZE}
     if not isinstance(mesh, Mapping) or not mesh or not all(isinstance(a, str) for a in mesh):
         raise TypeError(f"mesh must map axis names to sizes, as in {{'dp': 2}}; got {mesh!r}.")
-    for axis, size in mesh.items():
-        require_count(f"mesh[{axis!r}]", size)
+    mesh = {axis: require_count(f"mesh[{axis!r}]", size) for axis, size in mesh.items()}
     layout = Layout(dict(mesh), _find_data_axes(mesh, data_axes))
     if world_size not in (None, layout.world_size):
         raise ValueError(
@@ -88,11 +88,13 @@ def make_layout(
     return layout
 
 
-def require_count(argument: str, value: object) -> None:
-    if not isinstance(value, int) or isinstance(value, bool):
+def require_count(argument: str, value: object) -> int:
+    """As a plain `int`, which a NumPy integer is not."""
+    if not isinstance(value, Integral) or isinstance(value, bool):
         raise TypeError(f"{argument} must be a whole number, 1 or more; got {value!r}.")
-    if value < 1:
+    if int(value) < 1:
         raise ValueError(f"{argument} must be at least 1; got {argument}={value}.")
+    return int(value)
 
 
 def _find_data_axes(mesh: Mapping[str, int], declared: Sequence[str] | None) -> tuple[str, ...]:

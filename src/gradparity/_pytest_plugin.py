@@ -7,8 +7,9 @@ import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ import pytest
 
 from gradparity._listeners import listeners
 
-_IMPORTS_GRADPARITY = re.compile(rb"^\s*(import|from)\s[\w ,.]*?\bgradparity\b", re.MULTILINE)
+_FORK_SERVER = "gradparity._launch.fork_server"
+_CAVEAT = "caveat "
 _LONGEST_FILE_STEM = 150
 
 
@@ -68,22 +70,42 @@ def _reports_folder(config: pytest.Config) -> Path | None:
 
 
 class _Warmer:
-    """Lets the template import torch while pytest imports the first test file that needs it."""
+    """Lets the fork server import torch while the first test file does.
+
+    That is before the file gets to gradparity, so the server is stopped again if no test uses it.
+    """
 
     def __init__(self) -> None:
         self._is_warm = False
 
-    def pytest_collectstart(self, collector: pytest.Collector) -> None:
-        if not self._is_warm and isinstance(collector, pytest.Module):
-            with suppress(OSError):
-                if _IMPORTS_GRADPARITY.search(collector.path.read_bytes()):
-                    self._warm()
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, Any, None]:
+        sys.meta_path.insert(0, self)
+        yield
+        with suppress(ValueError):  # A test file may have replaced the list.
+            sys.meta_path.remove(self)
+        if _uses_gradparity(getattr(session, "items", ())):
+            self._warm()
+        elif self._is_warm:
+            import_module(_FORK_SERVER).stop_unused_fork_servers()
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        """An import hook that only looks on."""
+        if name in ("torch", "gradparity._public"):
+            self._warm()
 
     def _warm(self) -> None:
-        from gradparity._launch.forking import template_for
+        if not self._is_warm:
+            self._is_warm = True
+            import_module(_FORK_SERVER).fork_server_for(os.environ)
 
-        self._is_warm = True
-        template_for(os.environ)
+
+def _uses_gradparity(items: Iterable[pytest.Item]) -> bool:
+    if "gradparity._public" in sys.modules:
+        return bool(items)
+    modules = {getattr(item, "module", None) for item in items} - {None}
+    package = sys.modules["gradparity"]
+    return any(value is package for module in modules for value in vars(module).values())
 
 
 class _Recorder:
@@ -98,6 +120,8 @@ class _Recorder:
 
     def hear(self, report: Any) -> None:
         self._unreported["passed" if report.passed else "failed"] += 1
+        if report.passed and report.caveats:
+            self._unreported.update(["with caveats", *(_CAVEAT + name for name in report.caveats)])
         if self._folder is not None and _is_first_rank():
             self._saved += 1
             stem = _file_stem(self._test) + (f"-{self._saved}" if self._saved > 1 else "")
@@ -107,13 +131,12 @@ class _Recorder:
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self._test, self._saved = nodeid, 0
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        report = yield
-        if self._unreported:
-            vars(report)["gradparity_checks"] = dict(self._unreported)
+    @pytest.hookimpl(hookwrapper=True)  # The newer `wrapper=True` would crash pluggy 1.0.
+    def pytest_runtest_makereport(self) -> Generator[None, Any, None]:
+        outcome = yield
+        if self._unreported and outcome.excinfo is None:
+            vars(outcome.get_result())["gradparity_checks"] = dict(self._unreported)
             self._unreported.clear()
-        return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._totals.update(getattr(report, "gradparity_checks", {}))
@@ -125,6 +148,9 @@ class _Recorder:
         parts = []
         if passed or failed:
             parts.append(f"parity held in {passed} of {_count(passed + failed, 'check')}")
+        if with_caveats := self._totals["with caveats"]:
+            names = sorted(key[len(_CAVEAT) :] for key in self._totals if key.startswith(_CAVEAT))
+            parts.append(f"{with_caveats} passed with caveats ({', '.join(names)})")
         if skipped:
             parts.append(f"{_count(skipped, 'test')} skipped for want of a GPU")
         if self._folder is not None and (passed or failed):

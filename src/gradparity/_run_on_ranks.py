@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from gradparity._launch import conduct, default_world_size
 from gradparity._launch.contract import Emit, Job, Launcher
-from gradparity._launch.devices import resolve_device
-from gradparity._launch.parcels import as_copy, pack, unpack
+from gradparity._launch.devices import default_world_size, resolve_device
+from gradparity._launch.launcher import launch
+from gradparity._launch.local import NOT_SENT
+from gradparity._launch.transport import as_copy, pack, unpack
 from gradparity._mesh import Context, make_layout
 from gradparity._options import Options, require_callable
 
 T = TypeVar("T")
+
+_OPTIONS_USED = ("timeout", "backend", "env", "fresh_interpreters", "data_axes")
 
 
 def run_on_ranks(
@@ -34,6 +39,7 @@ def run_on_ranks(
     if not isinstance(options, Options | None):
         raise TypeError(f"options must be a gradparity.Options; got {type(options).__name__}.")
     options = options or Options()
+    _warn_of_ignored(options)
     if world_size is None and mesh is None:
         world_size = default_world_size()
     layout = make_layout(world_size, mesh, options.data_axes)
@@ -42,23 +48,41 @@ def run_on_ranks(
     def work(launcher: Launcher) -> list[T]:
         __tracebackhide__ = True
         with launcher.start(_call, [None] * layout.world_size) as ranks:
-            parcels = ranks.gather()
+            results = ranks.gather()
             ranks.finish()
-        return [unpack(parcel, as_copy) for parcel in parcels]
+        for note in filter(lambda note: note.startswith(NOT_SENT), launcher.notes):
+            warnings.warn(note, stacklevel=4)
+        return [unpack(packed, as_copy) for packed in results]
 
-    return conduct(Job(layout, resolve_device(device), options, arguments), work)
+    return launch(Job(layout, resolve_device(device), options, arguments), work)
 
 
 def _call(ctx: Context, arguments: Mapping[str, Any], payload: None, emit: Emit) -> None:
     """Emits the result packed, so that equal tensors, which arrive as one, can be parted again."""
     result = arguments["fn"](ctx)
     try:
-        parcel = pack(result, same_program=arguments["in_place"])
+        packed = pack(result, same_program=arguments["in_place"])
     except Exception as error:
         raise TypeError(
             f"The result of fn cannot be pickled ({error}). Return tensors and plain values."
         ) from None
-    emit(parcel)
+    emit(packed)
+
+
+def _warn_of_ignored(options: Options) -> None:
+    defaults = Options()
+    ignored = [
+        field.name
+        for field in dataclasses.fields(options)
+        if field.name not in _OPTIONS_USED
+        and getattr(options, field.name) != getattr(defaults, field.name)
+    ]
+    if ignored:
+        warnings.warn(
+            f"run_on_ranks ignores {', '.join(ignored)} in Options, which only a check uses. It "
+            f"takes {', '.join(_OPTIONS_USED)}. To seed the ranks, call torch.manual_seed in fn.",
+            stacklevel=3,
+        )
 
 
 def _require_takes_context(fn: Callable[..., object]) -> None:

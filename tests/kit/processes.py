@@ -59,9 +59,9 @@ def sign_in(folder, rank):
     """On a rank: records its process, a child of it, and the run's folders."""
     child = subprocess.Popen(["sleep", "600"])
     frame = sys._getframe()
-    while "order" not in frame.f_locals:
+    while "spec" not in frame.f_locals:
         frame = frame.f_back
-    lines = [str(os.getpid()), str(child.pid), *frame.f_locals["order"].folders.paths]
+    lines = [str(os.getpid()), str(child.pid), *frame.f_locals["spec"].folders.paths]
     Path(folder, f"{rank}.draft").write_text("\n".join(lines))
     Path(folder, f"{rank}.draft").rename(Path(folder, f"{rank}.rank"))
 

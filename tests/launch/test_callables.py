@@ -8,9 +8,11 @@ import sys
 import threading
 
 import pytest
+import torch
+from torch.nn.parallel import DistributedDataParallel
 
-from gradparity import WorkerError, run_on_ranks
-from gradparity._launch import conduct
+from gradparity import WorkerError, check_parity, run_on_ranks
+from gradparity._launch.launcher import launch
 from kit.processes import make_job, run_python, write
 
 pytestmark = pytest.mark.cpu_only
@@ -22,6 +24,16 @@ def import_from_tmp(tmp_path, monkeypatch):
     yield importlib.import_module
     for path in tmp_path.glob("*.py"):
         sys.modules.pop(path.stem, None)
+
+
+@pytest.fixture
+def load(tmp_path, import_from_tmp):
+    def write_and_import(name, source):
+        os.utime(write(tmp_path / f"{name}.py", source), (0, 0))  # An edited one goes by value.
+        importlib.invalidate_caches()
+        return import_from_tmp(name)
+
+    return write_and_import
 
 
 def test_a_local_class_comes_back_as_itself_and_unchanged():
@@ -42,22 +54,22 @@ def test_a_local_class_comes_back_as_itself_and_unchanged():
 def test_arguments_that_close_over_one_object_share_it_on_the_ranks():
     seen = []
 
-    def program(ctx, arguments, payload):
+    def program(ctx, arguments, payload, emit):
         arguments["record"](ctx.rank)
-        yield arguments["recall"]()
+        emit(arguments["recall"]())
 
     def work(launcher):
         with launcher.start(program, [None, None]) as ranks:
             return ranks.gather()
 
     job = make_job(record=lambda value: seen.append(value), recall=lambda: seen)
-    assert conduct(job, work) == [[0], [1]]
+    assert launch(job, work) == [[0], [1]]
 
 
 def test_what_cannot_be_pickled_is_named_before_any_rank_starts():
     lock = threading.Lock()
     with pytest.raises(TypeError, match=r"^loss_fn cannot be pickled.*lock.*inside the function"):
-        conduct(make_job(optim=print, loss_fn=lambda: lock), pytest.fail)
+        launch(make_job(optim=print, loss_fn=lambda: lock), pytest.fail)
 
 
 def test_a_result_that_cannot_be_pickled():
@@ -96,7 +108,69 @@ def test_ranks_see_the_callers_globals(tmp_path, import_from_tmp, monkeypatch):
     user.SIZES["width"] = 2
     monkeypatch.setattr(user.settings, "FAST", True)
     monkeypatch.setattr(user.settings, "kernel", lambda: "fused")
-    assert run_on_ranks(user.ask) == [(user.TARGET.tolist(), 2, True, "fused")] * 2
+    with pytest.warns(UserWarning, match=r"^Not sent: with_globals\.LOCKED\. "):
+        assert run_on_ranks(user.ask) == [(user.TARGET.tolist(), 2, True, "fused")] * 2
+
+
+def test_patches_to_classes_tables_and_objects_arrive(load, monkeypatch):
+    load("only_inside", "SCALE = 1")
+    source = """
+        import torch
+
+        class Config:
+            def __init__(self):
+                self.fast, self.activation = False, torch.relu
+
+        class Layer:
+            eps = 1e-5
+
+            def forward(self):
+                return "plain"
+
+            @staticmethod
+            def helper():
+                return 1
+
+        def scaled(factor):
+            return lambda: factor
+
+        CONFIG, KERNELS, scale = Config(), {"act": torch.relu, "own": scaled(1)}, scaled(1)
+
+        def ask(ctx):
+            import only_inside
+
+            config = CONFIG.fast, CONFIG.activation.__name__
+            layer = Layer.eps, Layer().forward(), Layer.helper()
+            return config, layer, KERNELS["act"].__name__, scale(), only_inside.SCALE
+        """
+    user = load("patched", source)
+    assert run_on_ranks(user.ask)[1] == ((False, "relu"), (1e-5, "plain", 1), "relu", 1, 1)
+    user.CONFIG.fast, user.CONFIG.activation = True, torch.tanh
+    monkeypatch.setattr(user.Layer, "eps", 0.5)
+    monkeypatch.setattr(user.Layer, "forward", lambda self: "fused")
+    monkeypatch.setattr(user.Layer, "helper", staticmethod(lambda: 2))
+    monkeypatch.setitem(user.KERNELS, "act", torch.nn.functional.silu)
+    monkeypatch.setattr(user, "scale", user.scaled(3))
+    monkeypatch.setattr(sys.modules["only_inside"], "SCALE", 4)
+    assert run_on_ranks(user.ask)[1] == ((True, "tanh"), (0.5, "fused", 2), "silu", 3, 4)
+
+
+def test_a_patch_that_cannot_be_sent_is_named_in_the_report(load, monkeypatch):
+    source = "import torch\ndef hook(): pass\ndef build(): return hook() or torch.nn.Linear(4, 4)"
+    user, lock = load("hooked", source), threading.Lock()
+    monkeypatch.setattr(user, "hook", lambda: lock.locked())
+    report = check_parity(user.build, DistributedDataParallel, torch.optim.AdamW, torch.randn(8, 4))
+    assert "Not sent: hooked.hook. " in " ".join([*report.notes, *report.caveats.values()])
+
+
+@pytest.mark.parametrize("line", ["# LOCAL_RANK", "from ranked_part import MINE"])
+def test_a_flag_arrives_beside_what_depends_on_the_rank(load, monkeypatch, line):
+    load("ranked_part", "import os\nMINE = os.environ.get('LOCAL_RANK')")
+    line = line.replace("LOCAL_RANK", '"LOCAL_RANK"')
+    user = load("flagged", f"MINE, FAULT = None, False\n{line}\ndef ask(_): return MINE, FAULT")
+    monkeypatch.setattr(user, "FAULT", True)
+    own = ["0", "1"] if "import" in line else [None, None]
+    assert run_on_ranks(user.ask) == [(mine, True) for mine in own]
 
 
 def test_a_module_that_reads_its_rank_keeps_its_own_globals(tmp_path, import_from_tmp):

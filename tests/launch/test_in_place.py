@@ -1,5 +1,6 @@
 """A caller that already has a process group."""
 
+import dataclasses
 import json
 import os
 import random
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,8 +17,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from gradparity import Options, ParityError, WorkerError, check_parity, run_on_ranks
-from gradparity._launch import conduct, default_world_size
-from gradparity._launch.placement import free_port
+from gradparity._launch.compat import connect_to_default_store, file_behind, read_flags
+from gradparity._launch.devices import default_world_size
+from gradparity._launch.launcher import launch
+from gradparity._launch.processes import free_port
 from kit.processes import make_job, run_python, write
 
 # Most tests use the launcher itself as the harness that has set up a group.
@@ -44,12 +48,12 @@ def test_the_call_runs_on_the_existing_ranks_and_pickles_no_argument():
 
 @pytest.mark.cpu_only
 def test_rank_0s_work_and_the_programs_do_not_disturb_each_other():
-    def program(ctx, arguments, payload):
+    def program(ctx, arguments, payload, emit):
         torch.manual_seed(payload)
         random.seed(payload)
         with torch.no_grad():
             while True:
-                yield torch.rand(1).item(), random.random()
+                emit((torch.rand(1).item(), random.random()))
 
     def work(launcher):
         rounds = []
@@ -63,7 +67,7 @@ def test_rank_0s_work_and_the_programs_do_not_disturb_each_other():
 
     def harness(ctx):
         states = torch.get_rng_state().tolist(), random.getstate()
-        result = conduct(make_job(), work)
+        result = launch(make_job(), work)
         assert states == (torch.get_rng_state().tolist(), random.getstate())
         assert threading.active_count() == 1
         return result
@@ -80,7 +84,7 @@ def test_every_rank_gets_the_same_exception_and_the_next_call_works():
 
     def harness(ctx):
         with pytest.raises(ValueError, match="refused by rank 0"):
-            conduct(make_job(), refuse)
+            launch(make_job(), refuse)
         with pytest.raises(WorkerError, match="Rank 1 raised ZeroDivisionError"):
             run_on_ranks(lambda ctx: 1 / (ctx.rank - 1))
         with pytest.raises(ValueError, match=r"world size 2.*asks for 4"):
@@ -131,6 +135,85 @@ def test_every_rank_gets_the_same_verdict():
 
     first, second = in_a_group(harness)
     assert first == second and first[1] == "not_reduced"
+
+
+def build():
+    return torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.GELU(), torch.nn.Linear(8, 4))
+
+
+@dataclasses.dataclass
+class Batch:
+    rows: torch.Tensor
+
+
+def check(wrapper=DistributedDataParallel, builder=build, loss=lambda loss: loss):
+    def loss_fn(model, batch):
+        return loss(model(batch.rows).square().mean())
+
+    def inputs(step, rank):
+        return Batch(torch.randn(4, 4))
+
+    return check_parity(builder, wrapper, torch.optim.AdamW, inputs, 2, loss_fn=loss_fn)
+
+
+def log_the_mean(loss):
+    if dist.is_initialized():
+        dist.all_reduce(loss.detach().clone())
+    return loss
+
+
+def test_the_reference_is_out_of_the_ranks_reach():
+    def harness(ctx):
+        lock, forward, flags = threading.Lock(), torch.nn.GELU.forward, read_flags()
+
+        def wrong_kernel(model):
+            with lock:  # A wrapper need not pickle, since it stays on the ranks.
+                torch.nn.GELU.forward = lambda self, x: x * torch.sigmoid(x)
+            torch.backends.cudnn.benchmark = True
+            os.environ["SET_BY_THE_WRAPPER"] = "1"
+            return DistributedDataParallel(model)
+
+        with pytest.raises(ParityError) as caught:
+            check(wrong_kernel)
+        torch.nn.GELU.forward = forward
+        assert read_flags() == flags and "SET_BY_THE_WRAPPER" not in os.environ
+        with pytest.raises(ZeroDivisionError):
+            check(builder=lambda: 1 / 0)
+        with pytest.raises(WorkerError, match="reference's process exited with code 3"):
+            check(builder=lambda: os._exit(3))
+        reports = check(loss=log_the_mean), check(loss=lambda loss: loss + 0 * dist.get_rank())
+        return caught.value.report.findings[0].stage, [" ".join(each.notes) for each in reports]
+
+    stage, notes = in_a_group(harness)[1]
+    assert stage == "loss" and "rank 0's process" not in str(notes)
+    assert "single rank" not in notes[0] and "single rank" in notes[1]
+
+
+def test_callables_that_do_not_pickle_still_work_and_the_report_says_what_is_weakened():
+    def harness(ctx):
+        lock, group = threading.Lock(), dist.group.WORLD
+
+        def builder():
+            with lock:
+                return build()
+
+        with pytest.raises(Exception, match="reference started a collective"):
+            check(loss=lambda loss: dist.all_reduce(loss.detach().clone(), group=group) or loss)
+        assert check(builder=builder, loss=lambda loss: loss + 0 * dist.get_rank()).passed
+        return " ".join(check(builder=builder, loss=log_the_mean).notes)
+
+    assert "rank 0's process, since ref_builder cannot be pickled" in in_a_group(harness)[1]
+
+
+@pytest.mark.cpu_only
+def test_a_file_store_does_not_keep_the_messages():
+    def harness(ctx):
+        path = Path(file_behind(connect_to_default_store()))
+        run_on_ranks(lambda ctx: torch.ones(1_000_000))
+        dist.barrier()
+        return path.stat().st_size, list(path.parent.glob(f"{path.name}.*"))
+
+    assert all(size < 100_000 and not others for size, others in in_a_group(harness))
 
 
 @pytest.mark.cpu_only

@@ -1,7 +1,10 @@
 """The plugin, through real runs of pytest."""
 
+import inspect
+
 import pytest
 
+from gradparity import _pytest_plugin as plugin
 from kit.processes import run_python, write
 
 pytestmark = pytest.mark.cpu_only
@@ -27,7 +30,7 @@ def test_other_projects_pay_nothing(tmp_path):
     assert code == 0 and "gradparity:" not in output, output
 
 
-def test_the_template_is_warmed_before_the_tests_import_torch(tmp_path):
+def test_the_fork_server_is_warmed_before_the_tests_import_torch(tmp_path):
     source = """
         import sys, psutil, gradparity
 
@@ -36,6 +39,47 @@ def test_the_template_is_warmed_before_the_tests_import_torch(tmp_path):
         """
     code, output = run_pytest(tmp_path, source)
     assert code == 0, output
+
+
+@pytest.mark.parametrize(("imports", "servers"), [("torch", 0), ("torch, gradparity", 1)])
+def test_a_server_that_started_with_torchs_import_stays_only_if_needed(tmp_path, imports, servers):
+    source = f"""
+        import psutil, {imports}
+
+        # from gradparity import check_parity
+        STARTED = len(psutil.Process().children())
+
+        def test_children():
+            assert (STARTED, len(psutil.Process().children())) == (1, {servers})
+        """
+    code, output = run_pytest(tmp_path, source)
+    assert code == 0, output
+
+
+def test_the_hooks_suit_pluggy_1_0():
+    """It knows no `wrapper=True`, and would crash every run of pytest."""
+    hooks = [
+        vars(member).get("pytest_impl", {})
+        for owner in (plugin._Warmer, plugin._Recorder)
+        for member in vars(owner).values()
+        if inspect.isgeneratorfunction(member)
+    ]
+    assert hooks and all(hook["hookwrapper"] and not hook["wrapper"] for hook in hooks)
+
+
+def test_caveats_are_counted_and_named_under_xdist(tmp_path):
+    source = """
+        from types import SimpleNamespace
+
+        import pytest
+        from gradparity._listeners import announce
+
+        @pytest.mark.parametrize("names", ["", "blunt_update", "blunt_update unseen_loss"])
+        def test_it(names):
+            announce(SimpleNamespace(passed=True, caveats=dict.fromkeys(names.split(), "Why.")))
+        """
+    _, output = run_pytest(tmp_path, source, "-n", "2")
+    assert "held in 3 of 3 checks; 2 passed with caveats (blunt_update, unseen_loss)" in output
 
 
 def test_a_run_under_xdist_with_importlib_mode(tmp_path):

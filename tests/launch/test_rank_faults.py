@@ -20,7 +20,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from gradparity import Options, WorkerError, run_on_ranks
-from gradparity._launch import conduct
+from gradparity._launch.launcher import launch
 from kit.processes import is_gone, make_job, run_python, sign_in, traces, wait_until, write
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and /proc")
@@ -53,7 +53,7 @@ def assert_clean_and_working(folder):
 
 
 def train_with_fault(folder, fault, moment, options):
-    def program(ctx, arguments, payload):
+    def program(ctx, arguments, payload, emit):
         def strike(now):
             if now == moment and ctx.rank == 1:
                 fault()
@@ -65,7 +65,7 @@ def train_with_fault(folder, fault, moment, options):
         output = model(torch.ones(2, device=ctx.device))
         output.register_hook(lambda _: strike("backward"))
         output.sum().backward()
-        yield torch.ones(100_000)
+        emit(torch.ones(100_000))
         strike("exit")
 
     def work(launcher):
@@ -73,7 +73,7 @@ def train_with_fault(folder, fault, moment, options):
             ranks.gather()
             ranks.finish()
 
-    conduct(make_job(options=options), work)
+    launch(make_job(options=options), work)
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -130,16 +130,16 @@ def test_exit_handlers_cannot_hang_a_check():
 
 
 @pytest.mark.cpu_only
-def test_the_template_is_killed_during_a_check_and_between_checks(tmp_path):
-    def kill_template(ctx):
+def test_the_fork_server_is_killed_during_a_check_and_between_checks(tmp_path):
+    def kill_fork_server(ctx):
         sign_in(tmp_path, ctx.rank)
         dist.barrier()
         if ctx.rank == 0:
             os.kill(os.getppid(), signal.SIGKILL)
         time.sleep(600)
 
-    with pytest.raises(WorkerError, match="lost with the template"):
-        run_on_ranks(kill_template)
+    with pytest.raises(WorkerError, match="lost with the fork server"):
+        run_on_ranks(kill_fork_server)
     assert_clean_and_working(tmp_path)
     os.kill(run_on_ranks(lambda ctx: os.getppid())[0], signal.SIGKILL)
     assert run_on_ranks(lambda ctx: ctx.rank) == [0, 1]
@@ -167,10 +167,32 @@ def test_ctrl_c(tmp_path):
 
 
 @pytest.mark.cpu_only
+def test_ctrl_c_while_a_rank_starts(monkeypatch):
+    server = psutil.Process(run_on_ranks(lambda ctx: os.getppid())[0])
+    start, started = threading.Thread.start, []
+
+    def start_and_interrupt(thread):
+        start(thread)
+        started.append(thread)
+        if len(started) == 3:  # Two read the rank's output, and the third talks to it.
+            signal.raise_signal(signal.SIGINT)
+
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    monkeypatch.setattr(threading.Thread, "start", start_and_interrupt)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run_on_ranks(lambda ctx: time.sleep(600))
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    wait_until(lambda: not any(thread.is_alive() for thread in started), seconds=20)
+    assert not server.children()
+
+
+@pytest.mark.cpu_only
 def test_the_caller_is_killed(tmp_path):
     script = f"""
         import sys, threading, time
-        sys.path.append({str(Path(__file__).parent)!r})
+        sys.path.append({str(Path(__file__).parents[1])!r})
         from kit.processes import Options, sign_in
         from gradparity import run_on_ranks
 
@@ -284,15 +306,15 @@ def test_a_monitor_ends_a_deadlock_before_the_time_out():
         def describe(self, folder):
             return f"The folder's mode is {stat.S_IMODE(folder.stat().st_mode):o}."
 
-    def sleep(ctx, arguments, payload):
-        yield time.sleep(600)
+    def sleep(ctx, arguments, payload, emit):
+        emit(time.sleep(600))
 
     def work(launcher):
         with launcher.start(sleep, [None, None]) as ranks:
             ranks.gather()
 
     with pytest.raises(WorkerError, match=r"(?s)Both are asleep.*mode is 700"):
-        conduct(make_job(monitor=Marks()), work)
+        launch(make_job(monitor=Marks()), work)
 
 
 @pytest.mark.cpu_only
@@ -300,8 +322,8 @@ def test_descriptors_and_threads_do_not_pile_up():
     def usage():
         with pytest.raises(WorkerError):
             run_on_ranks(lambda ctx: 1 / ctx.rank)
-        template = run_on_ranks(lambda ctx: psutil.Process().parent().num_fds(), world_size=1)
-        return psutil.Process().num_fds(), threading.active_count(), template
+        fork_server = run_on_ranks(lambda ctx: psutil.Process().parent().num_fds(), world_size=1)
+        return psutil.Process().num_fds(), threading.active_count(), fork_server
 
     gc.collect()
     first = usage()

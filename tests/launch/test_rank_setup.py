@@ -4,6 +4,7 @@ import os
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import numpy
 import psutil
@@ -12,10 +13,10 @@ import torch
 import torch.distributed as dist
 
 from gradparity import Options, run_on_ranks
-from gradparity._launch import conduct, placement
 from gradparity._launch.compat import read_flags, write_flags
 from gradparity._launch.devices import resolve_device
-from kit.processes import make_job, write
+from gradparity._launch.launcher import launch
+from kit.processes import make_job, run_python, write
 
 
 def sum_of_ranks(ctx, group=None):
@@ -56,7 +57,7 @@ def test_fresh_interpreters_have_hash_seeds_of_their_own(monkeypatch):
     assert first[1:] == second[1:] == (os.getpid(), 1)
 
 
-def test_ranks_are_fresh_forks_of_one_template():
+def test_ranks_are_fresh_forks_of_one_fork_server():
     def mark(ctx):
         was_marked, torch.marked = hasattr(torch, "marked"), True
         is_fork = psutil.Process().cmdline() == psutil.Process().parent().cmdline()
@@ -68,7 +69,7 @@ def test_ranks_are_fresh_forks_of_one_template():
     assert results[0][2] != os.getpid()
 
 
-def test_the_template_learns_what_ranks_import():
+def test_the_fork_server_learns_what_ranks_import():
     def import_lazily(ctx):
         was_loaded = "wsgiref.headers" in sys.modules
         __import__("wsgiref.headers")
@@ -128,19 +129,74 @@ def test_torchs_flags_travel_with_each_check():
     assert run_on_ranks(look) == [before] * 2
 
 
+def test_the_default_device_and_the_finer_flags_travel_too():
+    def look(ctx):
+        reduction = torch._C._get_cublas_allow_bf16_reduced_precision_reduction()
+        in_math = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()
+        return torch._C._get_sdp_priority_order(), reduction, in_math
+
+    saved, before, kind = read_flags(), look(None), resolve_device("auto")
+    try:
+        torch._C._set_sdp_priority_order(before[0][::-1])
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+        assert run_on_ranks(look) == [(before[0][::-1], (False, False), True)] * 2
+    finally:
+        write_flags(saved)
+    assert look(None) == before
+    torch.set_default_device("meta" if kind == "cpu" else kind)
+    try:
+        made = run_on_ranks(lambda ctx: torch.empty(1).device.type)
+    finally:
+        torch.set_default_device(None)
+    assert made == ["meta" if kind == "cpu" else kind] * 2
+
+
+def test_subgroups_outwait_a_long_judgement():
+    def patience(ctx):
+        backend = ctx.mesh.get_group("tp")._get_backend(ctx.device)
+        return backend.options._timeout
+
+    assert min(run_on_ranks(patience, mesh={"dp": 2, "tp": 2})) >= timedelta(days=1)
+
+
 @pytest.mark.cpu_only
-def test_a_new_template_sees_import_time_variables_and_never_forks_beside_a_thread(tmp_path):
+def test_options_that_only_a_check_uses_are_named():
+    with pytest.warns(UserWarning, match="run_on_ranks ignores seed, init in Options"):
+        results = run_on_ranks(sum_of_ranks, options=Options(seed=3, init="per_rank", timeout=99))
+    assert results == [1, 1]
+
+
+@pytest.mark.cpu_only
+def test_a_python_without_memfd_create_and_with_many_open_files(tmp_path):
+    """conda-forge's builds lack the function."""
+    script = """
+        import os, resource
+
+        vars(os).pop("memfd_create", None)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (2048, 2048))
+        CALLER = os.getpid()
+        files = [open(os.devnull) for _ in range(1100)]
+        from gradparity import run_on_ranks
+
+        print(run_on_ranks(lambda ctx: os.getppid() != CALLER))
+        """
+    assert run_python(write(tmp_path / "script.py", script), cwd=tmp_path) == (0, "[True, True]\n")
+
+
+@pytest.mark.cpu_only
+def test_a_new_fork_server_sees_import_time_variables_and_never_forks_beside_a_thread(tmp_path):
     write(
         tmp_path / "sitecustomize.py",
         """
         import sys, threading, time
 
-        class Spoiler:
+        class StartsAThread:
             def find_spec(self, name, path, target=None):
                 if name == "wsgiref.simple_server":
                     threading.Thread(target=time.sleep, args=(600,), daemon=True).start()
 
-        sys.meta_path.insert(0, Spoiler())
+        sys.meta_path.insert(0, StartsAThread())
         """,
     )
 
@@ -168,7 +224,7 @@ def test_a_caller_that_has_used_threads_and_its_device():
         return multiply(ctx)
 
     assert run_on_ranks(two_threads) == [(2, 1024)] * 2
-    threads = conduct(make_job(), lambda launcher: launcher.threads)
+    threads = launch(make_job(), lambda launcher: launcher.threads)
     assert run_on_ranks(multiply) == [(threads, 1024)] * 2
 
 
@@ -191,23 +247,10 @@ def test_ranks_listen_on_loopback_only():
     assert all(found and found <= {"127.0.0.1", "::1"} for found in run_on_ranks(addresses))
 
 
-@pytest.mark.parametrize(
-    ("ranks", "gpus", "expected"),
-    [(2, 8, [0, 1]), (4, 4, [0, 1, 2, 3]), (3, 1, [0, 0, 0]), (4, 2, [0, 1, 0, 1])],
-)
-def test_ranks_share_gpus_only_when_they_outnumber_them(ranks, gpus, expected):
-    assert placement.assign_gpus(ranks, gpus) == expected
-    variables = [placement.rank_variables(rank, ranks, expected, 1) for rank in range(ranks)]
-    assert [int(each["LOCAL_RANK"]) for each in variables] == expected
-    hosts = {each.get("NCCL_HOSTID") for each in variables}
-    assert len(hosts) == (ranks if ranks > gpus else 1)
-    assert (placement.sharing_note(expected) is not None) == (ranks > gpus)
-
-
 def test_the_notes_say_when_a_gpu_is_shared():
     job = make_job()
     is_shared = job.device == "cuda" and torch.cuda.device_count() < 2
-    assert ("shared 1 GPU" in " ".join(conduct(job, lambda launcher: launcher.notes))) == is_shared
+    assert ("shared 1 GPU" in " ".join(launch(job, lambda launcher: launcher.notes))) == is_shared
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,8 @@ import pytest
 import torch
 
 from gradparity import Options, WorkerError, run_on_ranks
-from gradparity._launch import conduct
-from gradparity._launch.parcels import pack
-from gradparity._launch.shipping import ship
+from gradparity._launch.launcher import launch
+from gradparity._launch.transport import pack, to_message
 from kit.processes import make_job, wait_until
 
 DTYPES = (torch.float64, torch.bfloat16, torch.float8_e4m3fn, torch.bool, torch.complex64)
@@ -23,7 +22,7 @@ DTYPES = (torch.float64, torch.bfloat16, torch.float8_e4m3fn, torch.bool, torch.
 
 @contextmanager
 def started(program, payloads=(None, None), **job):
-    with conduct(make_job(**job), lambda launcher: launcher).start(program, payloads) as ranks:
+    with launch(make_job(**job), lambda launcher: launcher).start(program, payloads) as ranks:
         yield ranks
 
 
@@ -49,14 +48,14 @@ def test_a_sparse_tensor_arrives_on_the_cpu():
 
 
 def test_a_view_leaves_its_storage_behind():
-    assert ship(pack(torch.zeros(1_000_000)[:10])).nbytes < 1000
+    assert to_message(pack(torch.zeros(1_000_000)[:10])).nbytes < 1000
 
 
 def test_a_tensor_whose_storage_was_freed_is_refused():
     freed = torch.ones(1000)
     freed.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="storage has been freed"):
-        ship(pack(freed))
+        to_message(pack(freed))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -64,7 +63,7 @@ def test_sending_allocates_nothing_on_the_gpu():
     def peak_of_sending(ctx):
         transposed = torch.ones(1000, 1000, device=ctx.device).t()
         before = torch.cuda.max_memory_allocated()
-        ship(pack(transposed))
+        to_message(pack(transposed))
         return torch.cuda.max_memory_allocated() - before
 
     assert run_on_ranks(peak_of_sending, world_size=1, device="cuda") == [0]
@@ -79,11 +78,11 @@ def test_results_are_ordinary_tensors_of_their_own():
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("room", [resource.RLIM_INFINITY, 100_000])
 def test_equal_tensors_arrive_as_one_object_whether_or_not_files_can_hold_them(room):
-    def program(ctx, arguments, payload):
+    def program(ctx, arguments, payload, emit):
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
         almost = torch.ones(100_000)
         almost[-1] = ctx.rank + 2
-        yield torch.ones(100_000), almost, torch.ones(100_000).view(torch.int32)
+        emit((torch.ones(100_000), almost, torch.ones(100_000).view(torch.int32)))
 
     with started(program) as ranks:
         first, second = ranks.gather()
@@ -94,27 +93,27 @@ def test_equal_tensors_arrive_as_one_object_whether_or_not_files_can_hold_them(r
 
 @pytest.mark.cpu_only
 def test_files_are_private_and_go_as_soon_as_they_are_mapped():
-    def program(ctx, arguments, payload):
-        yield [torch.full((100_000,), 100.0 * ctx.rank + i) for i in range(50)]
+    def program(ctx, arguments, payload, emit):
+        emit([torch.full((100_000,), 100.0 * ctx.rank + i) for i in range(50)])
 
     with started(program) as ranks:
         messages = ranks.gather()
         address = f"{messages[0][0].data_ptr():x}-"
         maps = Path("/proc/self/maps").read_text().splitlines()
         mapping = next(line for line in maps if line.startswith(address))
-        depot = Path(mapping.split()[5]).parent
-        assert stat.S_IMODE(depot.stat().st_mode) == 0o700
-        assert not list(depot.iterdir())
-        assert not [f for f in psutil.Process().open_files() if f.path.startswith(str(depot))]
-    assert not depot.exists()
+        shared = Path(mapping.split()[5]).parent
+        assert stat.S_IMODE(shared.stat().st_mode) == 0o700
+        assert not list(shared.iterdir())
+        assert not [f for f in psutil.Process().open_files() if f.path.startswith(str(shared))]
+    assert not shared.exists()
     assert messages[1][49][-1] == 149
 
 
 def test_a_message_is_copied_before_the_program_resumes():
-    def program(ctx, arguments, payload):
+    def program(ctx, arguments, payload, emit):
         live = [torch.zeros(size, device=ctx.device) for size in (4, 30_000, 100_000)]
         for _ in range(3):
-            yield live
+            emit(live)
             for tensor in live:
                 tensor += 1
 
@@ -130,10 +129,10 @@ def test_payloads_keep_their_class_and_memory_format():
     class Batch:
         images: torch.Tensor
 
-    def program(ctx, arguments, batch):
+    def program(ctx, arguments, batch, emit):
         images = batch.images
         is_nhwc = images.is_contiguous(memory_format=torch.channels_last)
-        yield isinstance(batch, Batch), is_nhwc, images.requires_grad, images.max().item()
+        emit((isinstance(batch, Batch), is_nhwc, images.requires_grad, images.max().item()))
 
     images = torch.ones(8, 3, 200, 200).to(memory_format=torch.channels_last).requires_grad_()
     with started(program, [Batch(images), Batch(images * 2)]) as ranks:
@@ -143,10 +142,10 @@ def test_payloads_keep_their_class_and_memory_format():
 
 @pytest.mark.cpu_only
 def test_ranks_wait_for_a_slow_caller_which_is_no_time_out(tmp_path):
-    def program(ctx, arguments, payload):
+    def program(ctx, arguments, payload, emit):
         for step in range(6):
             (tmp_path / f"{ctx.rank}-{step}").touch()
-            yield torch.full((3_000_000,), step)
+            emit(torch.full((3_000_000,), step))
 
     with started(program, options=Options(timeout=2)) as ranks:
         wait_until((tmp_path / "0-1").exists)
@@ -159,10 +158,10 @@ def test_ranks_wait_for_a_slow_caller_which_is_no_time_out(tmp_path):
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("fault", [lambda: 1 / 0, lambda: os._exit(3)], ids=["raise", "die"])
 def test_complete_rounds_come_before_a_failure(fault):
-    def program(ctx, arguments, payload):
-        yield "first"
+    def program(ctx, arguments, payload, emit):
+        emit("first")
         time.sleep(0.3 * ctx.rank)
-        yield "second"
+        emit("second")
         fault()
 
     with started(program) as ranks:
@@ -172,9 +171,9 @@ def test_complete_rounds_come_before_a_failure(fault):
 
 
 def test_one_launcher_starts_again_after_leaving_early():
-    def endless(ctx, arguments, payload):
+    def endless(ctx, arguments, payload, emit):
         while True:
-            yield os.getpid(), arguments["word"], payload
+            emit((os.getpid(), arguments["word"], payload))
 
     def work(launcher):
         rounds = []
@@ -183,15 +182,16 @@ def test_one_launcher_starts_again_after_leaving_early():
                 rounds += ranks.gather()
         return rounds
 
-    pids, words, payloads = zip(*conduct(make_job(word="hello"), work), strict=True)
+    pids, words, payloads = zip(*launch(make_job(word="hello"), work), strict=True)
     assert len(set(pids)) == 4 and not any(map(psutil.pid_exists, pids))
     assert (set(words), "".join(payloads)) == ({"hello"}, "abcd")
 
 
 @pytest.mark.cpu_only
 def test_a_program_that_returns_too_early_is_no_hang():
-    def program(ctx, arguments, payload):
-        yield from range(ctx.rank)
+    def program(ctx, arguments, payload, emit):
+        for number in range(ctx.rank):
+            emit(number)
 
     with started(program) as ranks, pytest.raises(WorkerError, match="rank 0 returned too early"):
         ranks.gather()

@@ -1,15 +1,6 @@
-"""Starts ranks, carries their messages and watches them."""
+"""How ranks start, talk and end.
 
-from importlib import import_module
-from typing import TYPE_CHECKING
-
-__all__ = ["conduct", "default_world_size"]
-
-if TYPE_CHECKING:
-    from gradparity._launch.conductor import conduct, default_world_size
-else:
-    # Loaded on first use, so that the template can be started before torch is imported.
-    def __getattr__(name: str) -> object:
-        if name in __all__:
-            return getattr(import_module("gradparity._launch.conductor"), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+`contract` is what the checker sees, and `launcher` starts ranks on this machine; `in_place` does
+the same on a process group that exists. `processes` and `fork_server` never import torch, so that
+the pytest plugin can start the fork server while pytest is still collecting.
+"""

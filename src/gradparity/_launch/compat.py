@@ -1,25 +1,33 @@
-"""torch's process-wide flags, and the stores behind process groups."""
+"""torch's process-wide state, and the private parts of its process groups."""
 
+import copy
+import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from datetime import timedelta
+from functools import cache, partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.utils.deterministic
+from torch.utils._config_module import _UNSET_SENTINEL
+from torch.utils._device import DeviceContext
+
+from gradparity._compat import patched
 
 # A flag's name, its getter and its setter.
 _Flag = tuple[str, Callable[[], Any], Callable[[Any], Any]]
 
+STORAGE_LOADER = ("torch.storage", "_load_from_bytes")
+"""The function that a pickled tensor names for its storage, which remembers its GPU."""
+
 _ATTRIBUTES = {
     "backends.cudnn": ("enabled", "benchmark", "deterministic", "allow_tf32"),
     "backends.mkldnn": ("enabled", "deterministic"),
-    "backends.cuda.matmul": (
-        "allow_fp16_reduced_precision_reduction",
-        "allow_bf16_reduced_precision_reduction",
-        "allow_fp16_accumulation",
-    ),
+    "backends.cuda.matmul": ("allow_fp16_accumulation",),
     "utils.deterministic": ("fill_uninitialized_memory",),
 }
 # Parents come first: an operator with no precision of its own inherits its backend's.
@@ -27,27 +35,116 @@ _FP32_PRECISIONS = (
     ("generic", "all"),
     *((backend, op) for backend in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")),
 )
+_COMPILER_CONFIGS = ("torch._dynamo.config", "torch._inductor.config", "torch._functorch.config")
+_COLLECTIVES = (
+    *("allreduce", "allgather", "alltoall", "all_gather", "all_to_all", "_allgather", "reduce"),
+    *("_reduce_scatter", "broadcast", "barrier", "gather", "scatter", "send", "recv"),
+)
 
 
 def read_flags() -> dict[str, Any]:
     """Every flag that changes what an operator computes."""
     values = {}
     for name, read, _ in _flags():
-        # The older TF32 getters raise once the newer setters have contradicted them.
-        with suppress(RuntimeError):
+        try:  # noqa: SIM105 (this runs around every stage, where suppress() shows)
             values[name] = read()
+        except RuntimeError:  # The older TF32 getters, once the newer setters contradict them.
+            pass
     return values
 
 
 def write_flags(values: Mapping[str, Any]) -> None:
     """Sets only what differs, since some setters import Inductor and others warn."""
     for name, read, write in _flags():
-        if name in values and read() != values[name]:
+        try:
+            differs = name in values and read() != values[name]
+        except RuntimeError:
+            differs = True
+        if differs:
             write(values[name])
+
+
+def read_default_device() -> str | None:
+    """Without its index. Unlike `torch.get_default_device`, this does not touch CUDA."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return next((m.device.type for m in reversed(modes) if isinstance(m, DeviceContext)), None)
+
+
+def write_default_device(kind: str | None) -> None:
+    if read_default_device() != kind:
+        torch.set_default_device(kind)
+
+
+def read_compiler_settings() -> dict[str, list[object]]:
+    """What has been set in Dynamo's and Inductor's configs. Their own copies take milliseconds."""
+    settings = {}
+    for name in _COMPILER_CONFIGS:
+        if entries := getattr(sys.modules.get(name), "_config", None):
+            values = list(map(attrgetter("user_override"), entries.values()))
+            is_by_context = isinstance(values[0], ContextVar)
+            settings[name] = list(map(ContextVar.get, values)) if is_by_context else values
+    return settings
+
+
+def write_compiler_settings(settings: Mapping[str, list[object]]) -> None:
+    for name, present in read_compiler_settings().items():
+        wanted = settings.get(name, [_UNSET_SENTINEL] * len(present))
+        if present == wanted:
+            continue
+        config: Any = sys.modules[name]
+        for (key, entry), old, new in zip(config._config.items(), wanted, present, strict=False):
+            if old is not new and not (old is _UNSET_SENTINEL and new == entry.default):
+                setattr(config, key, copy.copy(entry.default) if old is _UNSET_SENTINEL else old)
+
+
+@contextmanager
+def keeping_gpu_generators() -> Iterator[None]:
+    """`torch.manual_seed` reseeds every GPU, or queues a seed for when CUDA starts."""
+    cuda: Any = torch.cuda
+    states = [(generator, generator.get_state()) for generator in cuda.default_generators]
+    queued = dict(vars(cuda._lazy_seed_tracker))
+    try:
+        yield
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
+        vars(cuda._lazy_seed_tracker).update(queued)
+
+
+def set_default_group_timeout(timeout: timedelta) -> None:
+    """For every group that is made without one, as a mesh's subgroups are."""
+    for name in ("default_pg_timeout", "default_pg_nccl_timeout"):
+        setattr(dist.distributed_c10d, name, timeout)
+
+
+@contextmanager
+def without_default_group() -> Iterator[None]:
+    world = dist.distributed_c10d._world
+    group, world.default_pg = world.default_pg, None
+    try:
+        yield
+    finally:
+        world.default_pg = group
+
+
+@contextmanager
+def refusing_collectives(refusal: str) -> Iterator[None]:
+    def refuse(*arguments: object, **keywords: object) -> None:
+        raise RuntimeError(refusal)
+
+    with ExitStack() as patches:
+        for name in dir(dist.ProcessGroup):
+            if name.startswith(_COLLECTIVES):
+                patches.enter_context(patched(dist.ProcessGroup, name, lambda _: refuse))
+        yield
 
 
 def file_store(path: str, world_size: int) -> Any:
     return dist.FileStore(path, world_size)  # type: ignore[attr-defined]
+
+
+def memory_store() -> Any:
+    return dist.HashStore()  # type: ignore[attr-defined]
 
 
 def connect_to_default_store() -> Any:
@@ -58,7 +155,19 @@ def connect_to_default_store() -> Any:
     return store
 
 
-def _flags() -> Iterator[_Flag]:
+def file_behind(store: Any) -> str | None:
+    """The path of a `FileStore`, under any prefixes."""
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return getattr(store, "path", None)
+
+
+@cache
+def _flags() -> tuple[_Flag, ...]:
+    return tuple(_list_flags())
+
+
+def _list_flags() -> Iterator[_Flag]:
     yield "default_dtype", torch.get_default_dtype, torch.set_default_dtype
     yield "determinism", _read_determinism, _write_determinism
     yield "matmul", torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
@@ -71,6 +180,13 @@ def _flags() -> Iterator[_Flag]:
     cuda = torch.backends.cuda
     for name in ("flash_sdp", "mem_efficient_sdp", "math_sdp", "cudnn_sdp"):
         yield name, getattr(cuda, f"{name}_enabled"), getattr(cuda, f"enable_{name}")
+    yield "sdp_order", torch._C._get_sdp_priority_order, torch._C._set_sdp_priority_order
+    read_math_sdp = cuda.fp16_bf16_reduction_math_sdp_allowed
+    yield "math_sdp_reduction", read_math_sdp, cuda.allow_fp16_bf16_reduction_math_sdp
+    for dtype in ("fp16", "bf16"):
+        # A pair, whose second half is about split-K, and which the public getter cuts short.
+        name = f"allow_{dtype}_reduced_precision_reduction"
+        yield name, getattr(torch._C, f"_get_cublas_{name}"), partial(setattr, cuda.matmul, name)
     read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
     for backend, op in _FP32_PRECISIONS:
         yield f"fp32.{backend}.{op}", partial(read, backend, op), partial(write, backend, op)

@@ -1,4 +1,4 @@
-"""What the layers above know about a launcher, wherever its ranks run."""
+"""What the checker knows about a launcher, wherever its ranks run."""
 
 from __future__ import annotations
 
@@ -46,6 +46,10 @@ class Job:
     monitor: Monitor | None = None
     notes_warnings: bool = False
     """Whether the warnings of ranks that the launcher starts go into its notes, not to stderr."""
+    has_reference: bool = False
+    """Whether the work trains a reference, which must be out of reach of the ranks."""
+    ranks_only: tuple[str, ...] = ()
+    """The arguments that the reference never calls, so that they need not reach its process."""
 
 
 class Ranks(Protocol):

@@ -1,15 +1,31 @@
-"""Turns the `device` argument into the kind of device that the ranks use."""
+"""Which device each process gets, and whether the model fits there.
+
+Every choice of a GPU is made here, from plain numbers, before the process touches CUDA.
+"""
+
+from __future__ import annotations
 
 import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 from unittest import SkipTest
 
 import torch
 import torch.distributed as dist
-
-from gradparity._launch import default_world_size
+from torch import nn
 
 _CHOICES = ("auto", "cpu", "cuda")
+_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+
+
+def default_world_size() -> int | None:
+    """The size of the caller's own process group, if it has one."""
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else None
 
 
 def resolve_device(device: str | torch.device) -> Literal["cpu", "cuda"]:
@@ -44,3 +60,153 @@ def _check_choice(source: str, value: object) -> str:
         return value
     advice = " Choose GPUs with CUDA_VISIBLE_DEVICES." if str(value).startswith("cuda:") else ""
     raise ValueError(f"{source} must be 'cpu', 'cuda' or 'auto'; got {value!r}.{advice}")
+
+
+def callers_device(kind: str) -> torch.device:
+    """The device of this process: the reference's, or a rank's if it is in a process group."""
+    if kind == "cpu":
+        return torch.device("cpu")
+    current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    if default_world_size() is None:
+        return torch.device("cuda", current)
+    bound = getattr(dist.group.WORLD, "bound_device_id", None)
+    if bound is not None:
+        return torch.device("cuda", bound.index)
+    # GPU 0 is current in any process that has touched CUDA, so it shows no choice of the script's.
+    local_rank = int(os.environ.get("LOCAL_RANK", dist.get_rank()))
+    return torch.device("cuda", current or local_rank % torch.cuda.device_count())
+
+
+def reference_device_in_place(own: torch.device) -> torch.device:
+    """For a reference that rank 0 starts: a GPU that no rank of this machine has, or its own."""
+    if own.type == "cpu":
+        return own
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size()))
+    spare = [gpu for gpu in range(local_ranks, torch.cuda.device_count()) if gpu != own.index]
+    return torch.device("cuda", spare[-1]) if spare else own
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the ranks that we start run. `gpus` holds each rank's index, and is empty on a CPU."""
+
+    world_size: int
+    gpus: tuple[int, ...] = ()
+    visible: str | None = None
+    """The ranks' `CUDA_VISIBLE_DEVICES`, where it is not the caller's."""
+
+    @property
+    def shares_gpus(self) -> bool:
+        return len(set(self.gpus)) < len(self.gpus)
+
+    def device(self, rank: int) -> torch.device:
+        return torch.device("cuda", self.gpus[rank]) if self.gpus else torch.device("cpu")
+
+    def sharing_note(self) -> str:
+        count = len(set(self.gpus))
+        return (
+            f"{self.world_size} ranks shared {count} GPU{'s' if count > 1 else ''}, so NCCL ran "
+            "over loopback sockets, not NVLink."
+        )
+
+    def variables(self, rank: int, port: int) -> dict[str, str]:
+        """What torchrun would set, and what keeps gloo and NCCL on this machine."""
+        variables = {
+            "RANK": str(rank),
+            "WORLD_SIZE": str(self.world_size),
+            # Frameworks use it as the index of their GPU.
+            "LOCAL_RANK": str(self.gpus[rank] if self.gpus else rank),
+            "LOCAL_WORLD_SIZE": str(self.world_size),
+            "GROUP_RANK": "0",
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(port),
+        }
+        if sys.platform != "win32":
+            variables |= {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
+        if self.gpus:
+            # NCCL's monitoring service listens on a fixed port, for which two checks would vie.
+            variables["NCCL_RAS_ENABLE"] = "0"
+        if self.visible is not None:
+            variables["CUDA_VISIBLE_DEVICES"] = self.visible
+        if self.shares_gpus:
+            # NCCL refuses two ranks on one GPU unless they seem to be on different hosts.
+            variables["NCCL_HOSTID"] = f"gradparity-{rank}"
+            variables |= {"NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
+        return variables
+
+
+def place_ranks(world_size: int, reference: torch.device, env: Mapping[str, str]) -> Placement:
+    """Rank r gets `cuda:r`, modulo the number of GPUs. `env` is `Options.env`.
+
+    The reference stays on the caller's GPU, where the caller's tensors are. If there is one to
+    spare, the ranks see that GPU last, so that none of them gets it.
+    """
+    if reference.type == "cpu":
+        return Placement(world_size)
+    chosen = env.get("CUDA_VISIBLE_DEVICES")
+    count = torch.cuda.device_count() if chosen is None else len(chosen.split(","))
+    gpus = tuple(rank % count for rank in range(world_size))
+    if chosen is not None or count <= world_size or reference.index not in gpus:
+        return Placement(world_size, gpus)
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = listed.split(",")[:count] if listed else [str(gpu) for gpu in range(count)]
+    names.append(names.pop(reference.index))
+    return Placement(world_size, gpus, ",".join(names))
+
+
+def threads_per_rank(world_size: int, available: int, env: Mapping[str, str]) -> int:
+    """An equal share of the caller's threads, unless `Options(env=...)` sets the number."""
+    wanted = env.get("OMP_NUM_THREADS", "")
+    return max(1, int(wanted) if wanted.isdecimal() else available // world_size)
+
+
+def require_room(model: nn.Module, device: torch.device) -> None:
+    """Counts only what every check needs, so that none is refused that could have run."""
+    params = list(model.parameters())
+    state = sum(param.nbytes * (1 + param.requires_grad) for param in params)
+    # Weights and gradients: the reference's, the ranks' at their most sharded, and those that the
+    # ranks hand over through the host's memory.
+    needs = {device.type: state * (1 + _ranks_share(device))}
+    needs["cpu"] = needs.get("cpu", 0) + state
+    for kind, needed in needs.items():
+        total = torch.cuda.mem_get_info(device)[1] if kind == "cuda" else _host_memory()
+        if total is not None and needed > total:
+            raise ValueError(
+                f"A model of {sum(p.numel() for p in params):,} parameters does not fit: the ranks "
+                f"and the reference need at least {needed / 2**30:.1f} GiB of {kind.upper()} "
+                f"memory, and there are {total / 2**30:.1f}. Check a copy with fewer or narrower "
+                "layers: a fault in the set-up shows there too."
+            )
+
+
+def _ranks_share(device: torch.device) -> float:
+    """How much of the ranks' state is sure to lie beside the reference's."""
+    if device.type == "cuda" and torch.cuda.device_count() > 1:
+        return 0  # The reference may have a GPU to itself.
+    return 1 / (default_world_size() or 1)
+
+
+def _host_memory(root: Path = Path("/")) -> int | None:
+    """With swap, and within the limit of a container or job. `None` where the system is silent."""
+    limits = []
+    with suppress(OSError):
+        meminfo = (root / "proc/meminfo").read_text()
+        sizes = re.findall(r"(?:MemTotal|SwapTotal): +(\d+) kB", meminfo)
+        limits.append(1024 * sum(map(int, sizes)))
+    for file in _cgroup_limit_files(root):
+        with suppress(OSError, ValueError):  # "max" stands for no limit
+            limits.append(int(file.read_text()))
+    return min(filter(None, limits), default=None)
+
+
+def _cgroup_limit_files(root: Path) -> Iterator[Path]:
+    """Of this process's cgroup and all above it, since Slurm sets the limit half-way up."""
+    groups = {"": "/", "memory": "/"}  # Version 2 names no controller.
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            groups.update(dict.fromkeys(controllers.split(","), path))
+    for controller, file in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):
+        group = Path(groups[controller].lstrip("/"))
+        for folder in (group, *group.parents):
+            yield root / "sys/fs/cgroup" / controller / folder / file

@@ -1,17 +1,21 @@
-"""Words what happened to a rank that raised, died or hung."""
+"""What a rank printed or warned of, and what happened to one that raised, died or hung."""
 
 from __future__ import annotations
 
 import os
-import signal
+import sys
 import textwrap
+import threading
 import time
 import traceback
+import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
 from types import TracebackType
 from typing import NamedTuple
 
-from gradparity._wording import name_ranks
+from gradparity._wording import counted, name_ranks
 
 START_UP_SECONDS = 120.0
 """The least that imports and joining the group may take, however short the time-out is."""
@@ -19,6 +23,12 @@ START_UP_SECONDS = 120.0
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _LAUNCHER = (os.path.join(_PACKAGE, "_launch", ""), os.path.join(_PACKAGE, "_run_on_ranks.py"))
 _LONGEST_STACK = 25
+_OUTERMOST_FRAMES = 8
+_MOST_WARNINGS = 3
+_LONGEST_LINE = 240
+_HEAD = 1 << 17
+_TAIL = 1 << 14
+_LAST_LINES = 10
 
 
 class Failure(NamedTuple):
@@ -36,22 +46,10 @@ class Failure(NamedTuple):
         if isinstance(error, SystemExit):
             return cls(when, rank, f"called sys.exit({error.code!r}).", trace)
         summary = "".join(traceback.format_exception_only(error)).strip().partition("\n")[0]
-        return cls(when, rank, f"raised {summary[:200]}", trace)
+        return cls(when, rank, f"raised {summary[:_LONGEST_LINE]}", trace)
 
     def __str__(self) -> str:
         return f"Rank {self.rank} {self.headline}\n\n{self.trace.rstrip()}"
-
-
-def describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with code {code} before it had finished."
-    try:
-        name = signal.Signals(-code).name
-    except ValueError:
-        name = f"signal {-code}"
-    if name == "SIGKILL":
-        return "was killed by SIGKILL. If nobody sent it, the system ran out of memory."
-    return f"was killed by {name}."
 
 
 def describe_timeout(seconds: float, waiting_for: Iterable[int]) -> str:
@@ -73,8 +71,8 @@ def describe_stacks(stacks: Mapping[int, str]) -> str:
     )
 
 
-def describe_output(rank: int, text: str) -> str:
-    return f"Rank {rank} last wrote:\n{textwrap.indent(text, '  ')}" if text else ""
+def describe_output(who: str, text: str) -> str:
+    return f"{who} last wrote:\n{textwrap.indent(text, '  ')}" if text else ""
 
 
 def paragraphs(*parts: str) -> str:
@@ -101,7 +99,94 @@ def _trim(dump: str) -> str:
         ours = [i for i, line in enumerate(frames) if _is_ours(line.removeprefix('  File "'))]
         kept = frames[: ours[0]] if ours else frames
         if len(kept) > _LONGEST_STACK:
-            kept = [*kept[: _LONGEST_STACK - 8], "  ...", *kept[-8:]]
+            kept = [
+                *kept[: _LONGEST_STACK - _OUTERMOST_FRAMES],
+                "  ...",
+                *kept[-_OUTERMOST_FRAMES:],
+            ]
         threads.append("\n".join(kept))
     # faulthandler lists the main thread last.
     return "\n  In another thread:\n".join(thread for thread in reversed(threads) if thread)
+
+
+def divert_warnings(folder: Path, rank: int) -> None:
+    """To a file, since a rank is killed without notice once its check has failed."""
+
+    def keep(message: Warning | str, category: type[Warning], *where: object) -> None:
+        text = textwrap.shorten(
+            f"{category.__name__}: {message}", _LONGEST_LINE, placeholder=" ..."
+        )
+        with suppress(OSError), (folder / f"warnings-{rank}").open("ab") as file:
+            file.write(f"{text}\n".encode(errors="replace"))
+
+    warnings.showwarning = keep  # type: ignore[assignment]
+
+
+def describe_warnings(folder: Path) -> list[str]:
+    ranks_of: dict[str, set[int]] = {}
+    for file in sorted(folder.glob("warnings-*")):
+        for text in file.read_bytes().decode(errors="replace").splitlines():
+            ranks_of.setdefault(text, set()).add(int(file.name.partition("-")[2]))
+    lines = [f"On {name_ranks(ranks)}, {text}" for text, ranks in ranks_of.items()]
+    if len(lines) > _MOST_WARNINGS:
+        lines[_MOST_WARNINGS:] = [
+            f"The ranks gave {counted(len(lines) - _MOST_WARNINGS, 'more warning')}."
+        ]
+    return lines
+
+
+class Output:
+    """One stream of one rank. Its start is shown as it comes, and its end when the rank stops."""
+
+    def __init__(self, label: str, stream: str | None, descriptor: int) -> None:
+        """`stream` is the name of one in `sys`, or `None` to show nothing."""
+        self._label = f"[{label}] "
+        self._stream = stream
+        self._lock = threading.Lock()
+        self._unshown = b""
+        self._tail = b""
+        self._total = 0
+        self._reader = threading.Thread(target=self._drain, args=(descriptor,), daemon=True)
+
+    def start(self) -> None:
+        self._reader.start()
+
+    def relay(self) -> None:
+        """Shows the whole lines so far. For the calling thread, whose output a notebook routes."""
+        with self._lock:
+            lines, newline, self._unshown = self._unshown.rpartition(b"\n")
+        self._show(lines + newline)
+
+    def last_lines(self) -> str:
+        """For a rank that has ended."""
+        self._reader.join(1)
+        lines = self._tail.decode(errors="replace").strip().splitlines()
+        return "\n".join(line[: 2 * _LONGEST_LINE] for line in lines[-_LAST_LINES:])
+
+    def close(self) -> None:
+        # The pipe stays open if the rank started a process in a session of its own.
+        self._reader.join(1)
+        with self._lock:
+            head, self._unshown = self._unshown, b""
+            tail, beyond_head = self._tail, self._total - _HEAD
+        if beyond_head > _TAIL:
+            head += f"\n... {beyond_head - _TAIL:,} bytes left out ...\n".encode()
+        self._show(head + tail[-beyond_head:] if beyond_head > 0 else head)
+
+    def _drain(self, descriptor: int) -> None:
+        while chunk := os.read(descriptor, 1 << 16):
+            with self._lock:
+                self._unshown += chunk[: max(0, _HEAD - self._total)]
+                self._tail = (self._tail + chunk)[-_TAIL:]
+                self._total += len(chunk)
+        os.close(descriptor)
+
+    def _show(self, data: bytes) -> None:
+        stream = getattr(sys, self._stream) if self._stream else None
+        if not data or stream is None:
+            return
+        lines = data.decode(errors="replace").splitlines()
+        # A closed or ASCII-only stream is no reason to fail a check.
+        with suppress(OSError, ValueError):
+            stream.write("".join(f"{self._label}{line}\n" for line in lines))
+            stream.flush()

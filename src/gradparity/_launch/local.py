@@ -1,95 +1,161 @@
-"""The launcher that starts fresh ranks on this machine."""
+"""Starts fresh ranks on this machine, waits for them, and explains it when they do not deliver."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import os
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from gradparity._launch import placement, wire
-from gradparity._launch.contract import Job, Program, Ranks
-from gradparity._launch.folders import Folders, private_folders
-from gradparity._launch.forking import template_for
-from gradparity._launch.orders import Order, Surroundings
-from gradparity._launch.parcels import pack
-from gradparity._launch.pickling import dump_arguments, unpicklable
-from gradparity._launch.processes import Ends, FreshProcess, Process
-from gradparity._launch.rank_warnings import describe_warnings
-from gradparity._launch.shipping import Shipment, ship
-from gradparity._launch.watching import WatchedRanks
+from gradparity._errors import WorkerError
+from gradparity._launch.contract import Job, Program
+from gradparity._launch.devices import Placement, callers_device, place_ranks, threads_per_rank
+from gradparity._launch.failures import (
+    START_UP_SECONDS,
+    Failure,
+    Output,
+    describe_output,
+    describe_stacks,
+    describe_timeout,
+    describe_warnings,
+    paragraphs,
+)
+from gradparity._launch.fork_server import fork_server_for, preload_next_time
+from gradparity._launch.isolation import Surroundings
+from gradparity._launch.module_state import capture_modules
+from gradparity._launch.pickling import Sources, dump_arguments, unpicklable
+from gradparity._launch.processes import (
+    Ends,
+    Folders,
+    FreshProcess,
+    Process,
+    deferring_ctrl_c,
+    free_port,
+    is_full,
+    private_folders,
+    receive,
+    send,
+)
+from gradparity._launch.rank import Done, Missed, RankSpec, Ready
+from gradparity._launch.transport import Message, open_messages, seal, to_bytes, unpack
+from gradparity._wording import name_ranks, some
+
+NOT_SENT = "Not sent"
+"""Starts the note on what the caller has in its modules and the ranks have not."""
+
+_POLL_SECONDS = 0.1
+_EXIT_POLL_SECONDS = 0.005
+# How long a failure that lies ahead is held back, for the other ranks to complete the round.
+_STRAGGLER_SECONDS = 5.0
+# How much sooner than a rank's death the exceptions that it causes in its peers may arrive.
+_DEATH_SECONDS = 0.02
+_STACK_SECONDS = 2.0
+_DEATHS_SHOWN = 2
+_NAMES_SHOWN = 8
 
 
+@dataclass
 class LocalLauncher:
-    def __init__(self, job: Job) -> None:
+    job: Job
+    device: torch.device
+    threads: int
+    placement: Placement
+    backend: str | None
+    surroundings: Surroundings
+    pickled_arguments: bytes
+    modules: dict[str, bytes]
+    label: str = "rank {}"
+    """What stands before each line that a rank prints."""
+    notes: list[str] = field(default_factory=list)
+    shares_process: bool = False
+    _has_run: bool = False
+
+    @classmethod
+    def prepare(cls, job: Job, joins_group: bool = True) -> LocalLauncher:
+        """Takes the caller's state as it is now, before the reference has changed any of it."""
         __tracebackhide__ = True
         size, env = job.layout.world_size, job.options.env
-        self._job = job
-        self.arguments, self.shares_process = job.arguments, False
-        self.device = torch.device(
-            f"cuda:{torch.cuda.current_device()}" if job.device == "cuda" else "cpu"
-        )
-        self._backend = _choose_backend(job)
-        self._arguments = dump_arguments(job.arguments)
-        self._surroundings = Surroundings.capture(env)
-        self._gpus = placement.assign_gpus(size, _count_gpus(job)) if job.device == "cuda" else None
-        self.threads = placement.threads_per_rank(size, torch.get_num_threads(), env)
-        note = placement.sharing_note(self._gpus) if self._gpus else None
-        self.notes = [note] if note and "nccl" in self._backend else []
-        self._has_run = False
-        # Started now, so that it imports while the caller prepares.
-        self._template = None
+        backend = _choose_backend(job) if joins_group else None
+        surroundings, sources = Surroundings.capture(env), Sources()
+        arguments, code = dump_arguments(job.arguments, sources)
         if not job.options.fresh_interpreters:
-            self._template = template_for(self._surroundings.environment)
+            fork_server_for(surroundings.environment)  # It imports while the caller prepares.
+        device = callers_device(job.device)
+        placement = place_ranks(size, device, env)
+        threads = threads_per_rank(size, torch.get_num_threads(), env)
+        modules = capture_modules(code, sources)
+        launcher = cls(job, device, threads, placement, backend, surroundings, arguments, modules)
+        if placement.shares_gpus and "nccl" in (backend or "nccl"):
+            launcher.notes.append(placement.sharing_note())
+        return launcher
+
+    @property
+    def arguments(self) -> Mapping[str, Any]:
+        return self.job.arguments
 
     @contextmanager
-    def start(self, program: Program, payloads: Sequence[Any]) -> Iterator[Ranks]:
+    def start(
+        self,
+        program: Program,
+        payloads: Sequence[Any],
+        variables: Callable[[int], Mapping[str, str]] = lambda rank: {},
+    ) -> Iterator[LocalRanks]:
+        """`variables(rank)` go on top of the placement's."""
         __tracebackhide__ = True
         try:
-            parcels = [pack((program, self._job.monitor, payload)) for payload in payloads]
+            tasks = [seal((program, self.job.monitor, payload)) for payload in payloads]
         except Exception as error:
             raise unpicklable("inputs", error) from None
-        port, is_repeat, self._has_run = placement.free_port(), self._has_run, True
+        port, is_repeat, self._has_run = free_port(), self._has_run, True
         with private_folders() as folders:
-            ranks = WatchedRanks(self._job, folders, muted=is_repeat)
+            ranks = LocalRanks(self.job, folders)
             try:
-                for rank, parcel in enumerate(parcels):
-                    order = self._order(rank, ship(parcel), folders, port)
+                for rank, task in enumerate(tasks):
+                    own = {**self.placement.variables(rank, port), **variables(rank)}
+                    spec = self._spec(rank, task, folders, {**own, **self.job.options.env})
+                    label = None if is_repeat else self.label.format(rank)
                     # Joined into a copy, since the caller may write to the batches from here on.
-                    ranks.add(b"".join(wire.encode(order)), self._starter(order))
+                    ranks.add(to_bytes(spec), self._starter(spec), label)
                 yield ranks
-                # Before the ranks are stopped, upon which the template removes their folders.
-                self.notes += () if is_repeat else describe_warnings(folders.run)
+                # Before the ranks are stopped, upon which the fork server removes their folders.
+                if not is_repeat:
+                    self.notes += [*ranks.describe_missed(), *describe_warnings(folders.run)]
             finally:
                 ranks.stop()
 
-    def _order(self, rank: int, task: Shipment, folders: Folders, port: int) -> Order:
-        layout, gpus = self._job.layout, self._gpus
-        variables = placement.rank_variables(rank, layout.world_size, gpus, port)
-        return Order(
+    def _spec(
+        self, rank: int, task: Message, folders: Folders, variables: Mapping[str, str]
+    ) -> RankSpec:
+        return RankSpec(
             rank=rank,
-            layout=layout,
-            device=torch.device("cuda", gpus[rank]) if gpus else torch.device("cpu"),
-            backend=self._backend,
+            layout=self.job.layout,
+            device=self.placement.device(rank),
+            backend=self.backend,
             threads=self.threads,
             folders=folders,
-            surroundings=self._surroundings,
-            variables={**variables, **self._job.options.env},
-            arguments=self._arguments,
+            surroundings=self.surroundings,
+            variables=variables,
+            arguments=self.pickled_arguments,
+            modules=self.modules,
             task=task,
-            diverts_warnings=self._job.notes_warnings,
+            diverts_warnings=self.job.notes_warnings,
         )
 
-    def _starter(self, order: Order) -> Callable[[Ends], Process]:
-        if self._template is not None and self._template.is_spent:
-            self._template = template_for(self._surroundings.environment)
-        if self._template is not None:
-            return partial(self._template.fork, folders=order.folders.paths)
-        environment = {**self._surroundings.environment, **order.variables}
-        return partial(FreshProcess, environment=environment, paths=order.folders.paths)
+    def _starter(self, spec: RankSpec) -> Callable[[Ends], Process]:
+        environment = self.surroundings.environment
+        server = None if self.job.options.fresh_interpreters else fork_server_for(environment)
+        if server is not None:
+            return partial(server.fork, folders=spec.folders.paths)
+        return partial(FreshProcess.start, {**environment, **spec.variables}, spec.folders.paths)
 
 
 def _choose_backend(job: Job) -> str:
@@ -104,6 +170,254 @@ def _choose_backend(job: Job) -> str:
     return backend
 
 
-def _count_gpus(job: Job) -> int:
-    visible = job.options.env.get("CUDA_VISIBLE_DEVICES")
-    return torch.cuda.device_count() if visible is None else len(visible.split(","))
+@dataclass
+class _Connection:
+    """One rank as the caller sees it. A thread does the talking, so the caller need not wait."""
+
+    rank: int
+    process: Process
+    channel: socket.socket
+    stdout: Output
+    stderr: Output
+    inbox: deque[Message] = field(default_factory=deque)
+    missed: list[str] = field(default_factory=list)
+    is_ready: bool = False
+    is_done: bool = False
+    is_cut: bool = False
+    failure: Failure | None = None
+    death: str | None = None
+    _reader: threading.Thread = field(init=False)
+
+    @classmethod
+    def open(cls, rank: int, start: Callable[[Ends], Process], label: str | None) -> _Connection:
+        """With no `label`, what the rank prints is not shown."""
+        with ExitStack() as ranks_ends, ExitStack() as on_error:
+            channel, theirs = socket.socketpair()
+            ranks_ends.enter_context(theirs)
+            on_error.enter_context(channel).setblocking(True)
+            outputs, pipes = [], []
+            for stream in ("stdout", "stderr"):
+                reading, writing = os.pipe()
+                ranks_ends.callback(os.close, writing)
+                pipes.append(writing)
+                outputs.append(Output(label or "", stream if label else None, reading))
+                outputs[-1].start()
+            process = start(Ends(theirs, *pipes))
+            on_error.pop_all()
+        return cls(rank, process, channel, stdout=outputs[0], stderr=outputs[1])
+
+    def converse(self, spec: bytes, on_news: Callable[[], None]) -> None:
+        self._reader = threading.Thread(target=self._converse, args=([spec], on_news), daemon=True)
+        self._reader.start()
+
+    @property
+    def has_failed(self) -> bool:
+        return self.failure is not None or self.death is not None
+
+    def take(self) -> Message:
+        self.tell(None)
+        return self.inbox.popleft()
+
+    def tell(self, message: Message | None) -> None:
+        with suppress(OSError):  # The rank has died, which the next wait will say.
+            send(self.channel, message)
+
+    def refresh(self) -> None:
+        """Shows new output, and notices a death once all that the rank had sent has been read."""
+        self.stdout.relay()
+        self.stderr.relay()
+        if self.death is None and (fate := self.process.fate()) is not None:
+            self._reader.join(1)
+            if not self.is_done and self.failure is None:
+                self.death = fate
+
+    def close(self) -> None:
+        """For a process that has been killed."""
+        with self.channel:
+            self.process.close()
+            with suppress(OSError):
+                self.channel.shutdown(socket.SHUT_RDWR)
+            self._reader.join()
+        self.inbox.clear()
+        self.stdout.close()
+        self.stderr.close()
+
+    def _converse(self, spec: list[bytes], on_news: Callable[[], None]) -> None:
+        """`spec` is boxed so that its batches are freed once they are sent."""
+        with suppress(OSError):
+            self.channel.sendall(spec.pop())
+            while True:
+                self._note(receive(self.channel))
+                on_news()
+        self.is_cut = True
+        on_news()
+
+    def _note(self, reply: Ready | Message | Missed | Done | Failure) -> None:
+        if isinstance(reply, Ready):
+            self.is_ready = True
+        elif isinstance(reply, Message):
+            self.inbox.append(reply)
+        elif isinstance(reply, Missed):
+            self.missed.append(reply.name)
+        elif isinstance(reply, Done):
+            preload_next_time(reply.imported)
+            self.is_done = True
+        else:
+            self.failure = reply
+
+
+class LocalRanks:
+    def __init__(self, job: Job, folders: Folders) -> None:
+        self._job = job
+        self._folders = folders
+        self._connections: list[_Connection] = []
+        self._news = threading.Event()
+
+    @property
+    def are_ready(self) -> bool:
+        """Whether all have rebuilt their arguments, and begun their program."""
+        return all(each.is_ready for each in self._connections)
+
+    def add(self, spec: bytes, start: Callable[[Ends], Process], label: str | None) -> None:
+        with deferring_ctrl_c():
+            self._connections.append(_Connection.open(len(self._connections), start, label))
+            self._connections[-1].converse(spec, self._on_news)
+
+    def gather(self) -> list[Any]:
+        __tracebackhide__ = True
+        self._wait()
+        if silent := [each.rank for each in self._connections if not each.inbox]:
+            raise self._error(f"The program on {name_ranks(silent)} returned too early.")
+        messages = [each.take() for each in self._connections]
+        return [unpack(packed) for packed in open_messages(messages, self._folders.shared)]
+
+    def answer(self, value: object) -> None:
+        """For programs that wait in `emit.ask`, whose question was the last to be gathered."""
+        message = seal(value)
+        for each in self._connections:
+            each.tell(message)
+
+    def finish(self) -> None:
+        __tracebackhide__ = True
+        self._wait()
+        while any(each.inbox for each in self._connections):
+            self.gather()
+            self._wait()
+
+    def stop(self) -> None:
+        with deferring_ctrl_c(), ExitStack() as closing:
+            self._kill()  # All at once: a rank that outlived a peer would log errors about it.
+            while self._connections:
+                closing.callback(self._connections.pop().close)
+
+    def describe_missed(self) -> list[str]:
+        names = dict.fromkeys(name for each in self._connections for name in each.missed)
+        if not names:
+            return []
+        return [
+            f"{NOT_SENT}: {some(names, _NAMES_SHOWN)}. The other processes had these as a fresh "
+            "import leaves them, without what was set or patched here. Set them inside the "
+            "functions that you pass."
+        ]
+
+    def _kill(self) -> None:
+        for each in tuple(self._connections):
+            each.process.kill()
+
+    def _on_news(self) -> None:
+        """Called by the connections' threads."""
+        if sum(each.is_done for each in tuple(self._connections)) == self._job.layout.world_size:
+            self._kill()  # They can be dying while the caller judges their last messages.
+        self._news.set()
+
+    def _wait(self) -> None:
+        """Returns when each rank has a message waiting, or has returned."""
+        __tracebackhide__ = True
+        state, since = None, 0.0
+        while awaited := self._awaited():
+            # A rank that runs ahead is no sign of life from the one that is awaited.
+            if state != (now := [(each.rank, each.is_ready) for each in awaited]):
+                state, since = now, time.monotonic()
+            self._raise_if_stuck(awaited, time.monotonic() - since)
+            # An exit code follows the end of a channel closely, and brings no news of its own.
+            self._news.wait(
+                _EXIT_POLL_SECONDS if any(each.is_cut for each in awaited) else _POLL_SECONDS
+            )
+
+    def _awaited(self) -> list[_Connection]:
+        self._news.clear()
+        for each in self._connections:
+            each.refresh()
+        return [each for each in self._connections if not (each.is_done or each.inbox)]
+
+    def _raise_if_stuck(self, awaited: list[_Connection], idle: float) -> None:
+        __tracebackhide__ = True
+        timeout, monitor = self._job.options.timeout, self._job.monitor
+        if any(each.has_failed for each in self._connections):
+            # The failure is read first: it follows a message that may have arrived just now.
+            is_final = any(each.has_failed and not each.inbox for each in awaited)
+            if is_final or idle > min(timeout, _STRAGGLER_SECONDS):
+                raise self._error(self._first_failure())
+            return
+        if not self.are_ready:
+            timeout = max(timeout, START_UP_SECONDS)
+        elif monitor and idle > _POLL_SECONDS and (proof := monitor.deadlock(self._folders.run)):
+            raise self._error(f"The ranks cannot go on. {proof}", self._stacks())
+        if idle > timeout:
+            headline = describe_timeout(timeout, (each.rank for each in awaited))
+            raise self._error(headline, self._stacks())
+
+    def _first_failure(self) -> str:
+        """A death comes before any exception, since it makes the other ranks raise."""
+        deadline = time.monotonic() + _STACK_SECONDS
+        time.sleep(_DEATH_SECONDS)
+        self._awaited()
+        while time.monotonic() < deadline and any(map(_is_dying, self._connections)):
+            time.sleep(_EXIT_POLL_SECONDS)
+            self._awaited()
+        if dead := [each for each in self._connections if each.death]:
+            return paragraphs(*map(self._describe_death, dead[:_DEATHS_SHOWN]))
+        return str(min(each.failure for each in self._connections if each.failure))
+
+    def _describe_death(self, each: _Connection) -> str:
+        return paragraphs(
+            f"Rank {each.rank} {each.death}",
+            describe_stacks({each.rank: self._read_stack(each)}),
+            describe_output(f"Rank {each.rank}", each.stderr.last_lines()),
+        )
+
+    def _stacks(self) -> str:
+        # The handler is installed just after the file is made. Until then the signal is fatal.
+        asked = [each for each in self._connections if self._folders.stack_file(each.rank).exists()]
+        for each in asked:
+            each.process.request_stack()
+        deadline, stacks = time.monotonic() + _STACK_SECONDS, None
+        while True:
+            time.sleep(_POLL_SECONDS / 2)
+            earlier, stacks = stacks, {each.rank: self._read_stack(each) for each in asked}
+            if (stacks == earlier and all(stacks.values())) or time.monotonic() > deadline:
+                return describe_stacks(stacks)
+
+    def _read_stack(self, each: _Connection) -> str:
+        with suppress(OSError):
+            return self._folders.stack_file(each.rank).read_text(errors="replace")
+        return ""
+
+    def _error(self, *parts: str) -> WorkerError:
+        folder, monitor = self._folders.run, self._job.monitor
+        activity = monitor.describe(folder) if monitor else ""
+        advice = ""
+        if folder.exists() and is_full(folder):
+            advice = (
+                f"The temporary folder {folder.parent} is full. Free some space in it, or point "
+                "TMPDIR at another folder."
+            )
+        return WorkerError(
+            paragraphs(
+                *parts, activity, *self.describe_missed(), *describe_warnings(folder), advice
+            )
+        )
+
+
+def _is_dying(each: _Connection) -> bool:
+    return each.is_cut and not (each.has_failed or each.is_done)

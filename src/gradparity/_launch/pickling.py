@@ -5,19 +5,25 @@ from __future__ import annotations
 import functools
 import io
 import marshal
+import os
 import pickle
+import site
 import sys
+import sysconfig
 import threading
-from collections.abc import Mapping
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import cloudpickle
+import torch
 
-from gradparity._launch.module_data import Global, globals_read_by
-from gradparity._launch.sources import Sources, module_of
+from gradparity._launch.compat import STORAGE_LOADER
 
 # cloudpickle's list of the modules that go by value is global.
 _by_value_lock = threading.RLock()
@@ -33,11 +39,11 @@ _borrowed: WeakKeyDictionary[type, int] = WeakKeyDictionary()
 class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sends by value the code that a rank could not import, or would import in another version."""
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, sources: Sources | None = None) -> None:
         super().__init__(file, protocol=5)
         self.classes: dict[int, type] = {}
         self.code: list[object] = []
-        self.sources = Sources()
+        self.sources = sources or Sources()
         self._registered: list[ModuleType] = []
 
     def dump(self, value: object) -> None:
@@ -52,6 +58,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, CodeType):
             # cloudpickle drops the file name, without which a rank's traceback has no source.
             return marshal.loads, (marshal.dumps(value),)
+        if type(value) is torch.device and value.type == "cuda" and value.index is not None:
+            return _own_gpu, ()
         if _is_special_module(value):
             return import_module, (value.__name__,)
         if type(value) is _CACHED_FUNCTION and self._cannot_be_imported(value):
@@ -82,29 +90,47 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._registered.append(module)
 
 
-def dump_arguments(arguments: Mapping[str, Any]) -> bytes:
-    """One pickle for each argument, so that an error can name it.
+class CodeUnpickler(pickle.Unpickler):
+    """Puts CUDA tensors on this process's own GPU, whichever they were on in the caller."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == STORAGE_LOADER:
+            return _load_storage
+        return super().find_class(module, name)
+
+
+def dumps(value: object, sources: Sources) -> bytes:
+    file = io.BytesIO()
+    CodePickler(file, sources).dump(value)
+    return file.getvalue()
+
+
+def loads(data: bytes) -> Any:
+    return CodeUnpickler(io.BytesIO(data)).load()
+
+
+def dump_arguments(arguments: Mapping[str, Any], sources: Sources) -> tuple[bytes, list[object]]:
+    """One pickle for each argument, so that an error can name it; and the code that they name.
 
     They share one memo, so an object that two arguments close over is one object on the ranks too.
     """
     __tracebackhide__ = True
     file = io.BytesIO()
-    pickler = CodePickler(file)
+    pickler = CodePickler(file, sources)
     pickler.dump(list(arguments))
     for name, value in arguments.items():
         try:
             pickler.dump(value)
         except Exception as error:
             raise unpicklable(name, error) from None
-    pickler.dump(_globals_to_send(pickler))
     lent = {key: kind for key, kind in pickler.classes.items() if kind.__module__ != "builtins"}
     _lent.update(lent)
     pickler.dump(lent)
-    return file.getvalue()
+    return file.getvalue(), pickler.code
 
 
 def load_arguments(data: bytes) -> dict[str, Any]:
-    unpickler = pickle.Unpickler(io.BytesIO(data))
+    unpickler = CodeUnpickler(io.BytesIO(data))
     arguments = {}
     for name in unpickler.load():
         try:
@@ -114,28 +140,20 @@ def load_arguments(data: bytes) -> dict[str, Any]:
                 f"{name} could not be rebuilt on the rank. Whatever it refers to must be "
                 "importable in a new process, or be created inside the function."
             ) from error
-    for entry in unpickler.load():
-        entry.adopt()
     for key, kind in unpickler.load().items():
         _lent[key], _borrowed[kind] = kind, key
     return arguments
 
 
-def _globals_to_send(pickler: CodePickler) -> list[Global]:
-    """Those of the modules that the ranks import. Code that goes by value brings its own."""
-    return [
-        entry
-        for entry in globals_read_by(pickler.code)
-        if not pickler.sources.differs_on_ranks(sys.modules[entry.module]) and _pickles(entry)
-    ]
+def _own_gpu() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device())
 
 
-def _pickles(value: object) -> bool:
-    try:
-        CodePickler(io.BytesIO()).dump(value)
-    except Exception:
-        return False
-    return True
+def _load_storage(data: bytes) -> Any:
+    def place(storage: Any, location: str) -> Any:
+        return storage.cuda(_own_gpu()) if location.startswith("cuda") else None
+
+    return torch.load(io.BytesIO(data), map_location=place, weights_only=False)
 
 
 def _cache(function: Any, parameters: Mapping[str, Any]) -> Any:
@@ -162,3 +180,101 @@ def _is_special_module(value: object) -> bool:
         and type(value) is not ModuleType
         and sys.modules.get(value.__name__) is value
     )
+
+
+# Whether a rank that imports a module gets the code that the caller has loaded.
+
+
+def _process_start() -> float:
+    """When this process began; the present moment where the system does not say."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
+            age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+            if ticks:
+                return time.time() - age
+    return time.time()
+
+
+_STARTED = _process_start()
+_INSTALLED = tuple(
+    os.path.join(folder, "")
+    for folder in (
+        sysconfig.get_path("stdlib"),
+        site.getusersitepackages(),
+        *site.getsitepackages(),
+    )
+)
+# However these are installed, the ranks hold them already.
+_ALWAYS_IMPORTED = ("gradparity", "torch", "cloudpickle", "__main__")
+
+
+class Sources:
+    """Remembers its answers, so it should last no longer than one pickling."""
+
+    def __init__(self) -> None:
+        self._differs: dict[str, bool] = {}
+
+    def differs_on_ranks(self, module: ModuleType) -> bool:
+        name = module.__name__
+        if name not in self._differs:
+            self._differs[name] = is_users(module) and (
+                not _is_importable(module) or any(map(_was_edited, reachable_modules([module])))
+            )
+        return self._differs[name]
+
+
+def module_of(value: object) -> ModuleType | None:
+    if isinstance(value, ModuleType):
+        return value
+    name = getattr(value, "__module__", None)
+    return sys.modules.get(name) if isinstance(name, str) else None
+
+
+def is_users(module: ModuleType) -> bool:
+    file = vars(module).get("__file__")
+    return (
+        isinstance(file, str)
+        and file.endswith(".py")
+        and not file.startswith(_INSTALLED)
+        and os.path.isabs(file)
+        and module.__name__.partition(".")[0] not in _ALWAYS_IMPORTED
+    )
+
+
+def reachable_modules(code: Iterable[object]) -> Iterator[ModuleType]:
+    """The user's modules that hold `code`, and every one that their globals lead to."""
+    seen: set[int] = set()
+    pending = list(code)
+    while pending:
+        value = pending.pop()
+        # By its type, since isinstance() would wake lazy proxies.
+        is_code = issubclass(type(value), type | FunctionType | ModuleType)
+        module = module_of(value if is_code else type(value))
+        if isinstance(module, ModuleType) and id(module) not in seen:
+            seen.add(id(module))
+            if is_users(module):
+                yield module
+                pending += tuple(vars(module).values())
+
+
+def _was_edited(module: ModuleType) -> bool:
+    try:
+        return _STARTED < os.stat(str(module.__file__)).st_mtime <= time.time()
+    except OSError:
+        return True
+
+
+def _is_importable(module: ModuleType) -> bool:
+    """Whether its name leads to its file. Under `--import-mode=importlib` a test's does not."""
+    parts = module.__name__.split(".")
+    path, origin = None, None
+    for depth in range(1, len(parts) + 1):
+        name = ".".join(parts[:depth])
+        try:
+            specs = (finder.find_spec(name, path) for finder in sys.meta_path)
+            spec = next(spec for spec in specs if spec is not None)
+            path, origin = list(spec.submodule_search_locations or ()), spec.origin
+        except (StopIteration, ImportError, AttributeError, KeyError):
+            return False
+    return origin is not None and os.path.realpath(origin) == os.path.realpath(str(module.__file__))

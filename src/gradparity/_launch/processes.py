@@ -1,25 +1,136 @@
-"""A rank's process, and the way of starting one that works everywhere: a fresh interpreter."""
+"""A child process without torch: its channel, its folders, and how to start it afresh."""
 
 from __future__ import annotations
 
 import os
 import pickle
+import shutil
 import signal
 import socket
+import struct
 import subprocess
 import sys
+import tempfile
 import threading
 import traceback
-from collections.abc import Mapping
-from contextlib import suppress
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import IO, Any, NamedTuple, Protocol
 
-from gradparity._launch import folders
-from gradparity._launch.failures import describe_exit
-from gradparity._launch.placement import import_path
+from gradparity._errors import WorkerError
 
 PATIENCE = 30.0
 """Seconds to wait for a killed process. Releasing a large CUDA context takes a few."""
+
+CHILD_MODULE = "gradparity._launch.rank"
+"""Its `serve(channel)` is what a child runs."""
+
+SHARED_MEMORY = Path("/dev/shm")
+_ROOM_NEEDED = 1 << 20
+_HEADER = struct.Struct("!QQ")
+_LARGE_BUFFER = 1 << 16
+
+
+# Frames on a stream socket: a pickle, then the large buffers that it refers to.
+
+
+def encode(value: object) -> list[bytes | memoryview]:
+    """The pieces of one frame. Large buffers are not copied, so they must not change until sent."""
+    large: list[memoryview] = []
+
+    def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
+        view = buffer.raw()
+        if view.nbytes >= _LARGE_BUFFER:
+            large.append(view)
+        return view.nbytes < _LARGE_BUFFER
+
+    body = pickle.dumps(value, protocol=5, buffer_callback=stays_in_band)
+    sizes = struct.pack(f"!{len(large)}Q", *(view.nbytes for view in large))
+    return [_HEADER.pack(len(body), len(large)) + sizes + body, *large]
+
+
+def decode(read: Callable[[int], bytearray]) -> Any:
+    length, count = _HEADER.unpack(read(_HEADER.size))
+    sizes = struct.unpack(f"!{count}Q", read(8 * count))
+    body = read(length)
+    return pickle.loads(body, buffers=[read(size) for size in sizes])
+
+
+def send(channel: socket.socket, value: object) -> None:
+    for piece in encode(value):
+        channel.sendall(piece)
+
+
+def receive(channel: socket.socket) -> Any:
+    """The next frame. Raises `ConnectionError` when the other end has gone."""
+    return decode(lambda size: read_exactly(channel, size))
+
+
+def read_exactly(channel: socket.socket, size: int) -> bytearray:
+    data = bytearray(size)
+    rest = memoryview(data)
+    while rest:
+        count = channel.recv_into(rest)
+        if count == 0:
+            raise ConnectionError("The other end closed the channel.")
+        rest = rest[count:]
+    return data
+
+
+# The private folders of one run.
+
+
+@dataclass(frozen=True)
+class Folders:
+    """`run` holds the store, the stacks and the monitor's files; `shared` has large tensors."""
+
+    run: Path
+    shared: Path | None
+
+    @property
+    def paths(self) -> list[str]:
+        return [str(folder) for folder in (self.run, self.shared) if folder is not None]
+
+    def stack_file(self, rank: int) -> Path:
+        return self.run / f"stack-{rank}"
+
+
+@contextmanager
+def private_folders() -> Iterator[Folders]:
+    with ExitStack() as stack:
+        run = _make_folder(stack, None) or _make_folder(stack, SHARED_MEMORY)
+        if run is None:
+            raise WorkerError(
+                "The ranks cannot start, since the temporary folder is full or cannot be written "
+                "to. Free some space in it, or point TMPDIR at another folder."
+            )
+        yield Folders(run, _make_folder(stack, SHARED_MEMORY))
+
+
+def is_full(folder: Path, needed: int = _ROOM_NEEDED) -> bool:
+    usage = shutil.disk_usage(folder)
+    # A file system with no limit reports a size of zero.
+    return usage.total > 0 and usage.free < needed
+
+
+def remove_folders(paths: list[str]) -> None:
+    for path in paths:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _make_folder(stack: ExitStack, parent: Path | None) -> Path | None:
+    with suppress(OSError):
+        folder = tempfile.mkdtemp(prefix="gradparity-", dir=parent)
+        stack.callback(remove_folders, [folder])
+        if not is_full(Path(folder)):
+            return Path(folder).absolute()
+    return None
+
+
+# Processes.
 
 
 class Ends(NamedTuple):
@@ -61,10 +172,17 @@ def kill_group(pid: int) -> None:
 
 
 class FreshProcess:
-    def __init__(self, ends: Ends, environment: Mapping[str, str], paths: list[str]) -> None:
+    """A new interpreter. It dies when its stdin is closed, as it is when the caller dies."""
+
+    def __init__(self, process: subprocess.Popen[bytes], lifeline: IO[bytes]) -> None:
+        self._process = process
+        self._lifeline = lifeline
         self._killed = False
-        self._process = subprocess.Popen(
-            python_command(__name__, "run_fresh", paths),
+
+    @classmethod
+    def start(cls, environment: Mapping[str, str], paths: list[str], ends: Ends) -> FreshProcess:
+        process = subprocess.Popen(
+            python_command(__name__, run_fresh.__name__, paths),
             stdin=subprocess.PIPE,
             stdout=ends.stdout,
             stderr=ends.stderr,
@@ -73,12 +191,12 @@ class FreshProcess:
             start_new_session=True,
             bufsize=0,
         )
-        assert self._process.stdin is not None
-        self._lifeline = self._process.stdin
+        assert process.stdin is not None
         if sys.platform == "win32":
-            self._lifeline.write(pickle.dumps(ends.channel.share(self._process.pid)))
+            process.stdin.write(pickle.dumps(ends.channel.share(process.pid)))
         else:
-            self._lifeline.write(pickle.dumps(ends.channel.fileno()))
+            process.stdin.write(pickle.dumps(ends.channel.fileno()))
+        return cls(process, process.stdin)
 
     def fate(self) -> str | None:
         code = self._process.poll()
@@ -116,18 +234,56 @@ def run_fresh(paths: list[str]) -> None:
 
 
 def run_rank(handle: int | bytes) -> None:
-    from gradparity._launch.rank import serve
-
     if sys.platform == "win32":
         channel = socket.fromshare(handle)
     else:
         channel = socket.socket(fileno=int(handle))
     channel.set_inheritable(False)
     channel.setblocking(True)
-    serve(channel)
+    import_module(CHILD_MODULE).serve(channel)
 
 
 def _die_with_caller(lifeline: int, paths: list[str]) -> None:
     os.read(lifeline, 1)
-    folders.remove(paths)
+    remove_folders(paths)
     kill_group(os.getpid())
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code} before it had finished."
+    try:
+        name = signal.Signals(-code).name
+    except ValueError:
+        name = f"signal {-code}"
+    if name == "SIGKILL":
+        return "was killed by SIGKILL. If nobody sent it, the system ran out of memory."
+    return f"was killed by {name}."
+
+
+def import_path() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+
+
+def free_port() -> int:
+    """For a framework that sets up a store of its own; the ranks' store is a file."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+@contextmanager
+def deferring_ctrl_c() -> Iterator[None]:
+    """Raises `KeyboardInterrupt` only after the block, so that no process is left half started."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield
+        return
+    arrived: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *arguments: arrived.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if arrived:
+            handler(*arrived[0])

@@ -1,4 +1,4 @@
-"""The life of a rank that the launcher started, forked or fresh."""
+"""The life of a process that the launcher started, forked or fresh, and what it is told."""
 
 from __future__ import annotations
 
@@ -9,23 +9,26 @@ import signal
 import socket
 import sys
 from collections import deque
+from collections.abc import Mapping
 from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from gradparity._launch import wire
-from gradparity._launch.compat import file_store
-from gradparity._launch.failures import Failure
-from gradparity._launch.orders import Done, Order, Ready
-from gradparity._launch.parcels import as_original, pack, unpack
+from gradparity._launch import compat
+from gradparity._launch.failures import Failure, divert_warnings
+from gradparity._launch.fork_server import worth_preloading
+from gradparity._launch.isolation import Surroundings
+from gradparity._launch.module_state import ModuleAdopter
 from gradparity._launch.pickling import load_arguments
-from gradparity._launch.preloading import worth_preloading
-from gradparity._launch.rank_warnings import divert_warnings
-from gradparity._launch.shipping import collect, ship
-from gradparity._mesh import Context
+from gradparity._launch.processes import Folders, receive, send
+from gradparity._launch.transport import Message, as_original, pack, to_message, unseal
+from gradparity._mesh import Context, Layout
 
 _MESSAGES_AHEAD = 16
 _BYTES_AHEAD = 8 << 20
@@ -33,89 +36,144 @@ _BYTES_AHEAD = 8 << 20
 _GROUP_TIMEOUT = timedelta(days=1)
 
 
+@dataclass(frozen=True)
+class RankSpec:
+    """All that a rank needs. What refers to user code stays pickled until the rank is set up."""
+
+    rank: int
+    layout: Layout
+    device: torch.device
+    backend: str | None
+    """`None` for a process that joins no group of ours."""
+    threads: int
+    folders: Folders
+    surroundings: Surroundings
+    variables: Mapping[str, str]
+    arguments: bytes
+    modules: dict[str, bytes]
+    task: Message
+    diverts_warnings: bool
+
+
+class Ready(NamedTuple):
+    """The rank has joined the process group and is about to run its program."""
+
+
+class Missed(NamedTuple):
+    """An entry of one of the user's modules is not as it is in the caller."""
+
+    name: str
+
+
+class Done(NamedTuple):
+    """The program has returned. `imported` lists what the fork server could have imported."""
+
+    imported: list[str]
+
+
 def serve(channel: socket.socket) -> None:
-    """Carries out one order, then waits to be killed. Returns only if the caller has gone.
+    """Runs one program, then waits to be killed. Returns only if the caller has gone.
 
     A rank that left by itself would make its peers raise "connection closed", and tearing down a
     process group can deadlock.
     """
     with suppress(ConnectionError):
-        outcome = _attempt(wire.receive(channel), channel)
+        outcome = _attempt(receive(channel), channel)
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
-        wire.send(channel, outcome)
-        while channel.recv(4096):
-            pass
+        send(channel, outcome)
+        while True:
+            receive(channel)
 
 
-def _attempt(order: Order, channel: socket.socket) -> Done | Failure:
+def _attempt(spec: RankSpec, channel: socket.socket) -> Done | Failure:
     inherited = set(sys.modules)
     try:
-        _run(order, channel)
+        _run(spec, channel)
     except BaseException as error:
-        return Failure.of(error, order.rank)
+        return Failure.of(error, spec.rank)
     return Done(worth_preloading(name for name in tuple(sys.modules) if name not in inherited))
 
 
-def _run(order: Order, channel: socket.socket) -> None:
-    _prepare_process(order)
-    context = _join_group(order)
-    arguments = load_arguments(order.arguments)
-    program, monitor, payload = unpack(collect([order.task])[0], as_original)
-    wire.send(channel, Ready())
-    outbox = _Outbox(channel, order)
-    with monitor.on_rank(order.folders.run, order.rank) if monitor else nullcontext():
-        program(context, arguments, payload, outbox.send)
+def _run(spec: RankSpec, channel: socket.socket) -> None:
+    _prepare_process(spec)
+    context = _join_group(spec)
+    compat.write_default_device(spec.surroundings.default_device)
+    callers = {name: spec.surroundings.environment.get(name) for name in spec.variables}
+    ModuleAdopter(spec.modules, callers, partial(_report_missed, channel, os.getpid())).install()
+    arguments = load_arguments(spec.arguments)
+    program, monitor, payload = unseal(spec.task, as_original)
+    send(channel, Ready())
+    with monitor.on_rank(spec.folders.run, spec.rank) if monitor else nullcontext():
+        program(context, arguments, payload, Outbox(channel, spec.folders))
 
 
-def _prepare_process(order: Order) -> None:
-    stacks = os.open(order.folders.stack_file(order.rank), os.O_WRONLY | os.O_CREAT, 0o600)
+def _report_missed(channel: socket.socket, pid: int, name: str) -> None:
+    if os.getpid() == pid:  # A DataLoader's worker must not write into the rank's frames.
+        send(channel, Missed(name))
+
+
+def _prepare_process(spec: RankSpec) -> None:
+    stacks = os.open(spec.folders.stack_file(spec.rank), os.O_WRONLY | os.O_CREAT, 0o600)
     faulthandler.enable(stacks)
     if sys.platform != "win32":
         faulthandler.register(signal.SIGUSR2, stacks)
-    order.surroundings.adopt(order.variables)
-    if order.diverts_warnings:
-        divert_warnings(order.folders.run, order.rank)
-    torch.set_num_threads(order.threads)
+    spec.surroundings.adopt(spec.variables)
+    if spec.diverts_warnings:
+        divert_warnings(spec.folders.run, spec.rank)
+    torch.set_num_threads(spec.threads)
     # Forks share their generators' state, which would hide a missing broadcast.
     random.seed()
     torch.default_generator.seed()
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
-
-
-def _join_group(order: Order) -> Context:
-    rank, layout, device = order.rank, order.layout, order.device
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    if spec.device.type == "cuda":
+        torch.cuda.set_device(spec.device)
         # DeviceMesh picks a GPU by its own rule unless CUDA is initialised.
         torch.cuda.init()
-    # Unlike a TCPStore, a file needs no port and no name look-up, and other users cannot reach it.
-    store = file_store(str(order.folders.run / "store"), layout.world_size)
-    store.set_timeout(_GROUP_TIMEOUT)
-    dist.init_process_group(
-        order.backend, store=store, rank=rank, world_size=layout.world_size, timeout=_GROUP_TIMEOUT
-    )
-    shape, names = tuple(layout.axes.values()), tuple(layout.axes)
-    mesh = init_device_mesh(device.type, shape, mesh_dim_names=names)
-    return Context(rank, layout.world_size, layout.dp_rank(rank), layout.dp_size, device, mesh)
 
 
-class _Outbox:
-    """Sends messages, and holds the rank back while the caller has too many yet to take."""
+def _join_group(spec: RankSpec) -> Context:
+    rank, layout, size, mesh = spec.rank, spec.layout, spec.layout.world_size, None
+    compat.set_default_group_timeout(_GROUP_TIMEOUT)
+    if spec.backend is not None:
+        # Unlike a TCPStore, a file needs no port or name look-up, and other users cannot reach it.
+        store = compat.file_store(str(spec.folders.run / "store"), size)
+        store.set_timeout(_GROUP_TIMEOUT)
+        dist.init_process_group(spec.backend, store=store, rank=rank, world_size=size)
+        shape, names = tuple(layout.axes.values()), tuple(layout.axes)
+        mesh = init_device_mesh(spec.device.type, shape, mesh_dim_names=names)
+    return Context(rank, size, layout.dp_rank(rank), layout.dp_size, spec.device, mesh)
 
-    def __init__(self, channel: socket.socket, order: Order) -> None:
-        self._channel = channel
-        self._depot = order.folders.depot
-        self._round = 0
-        self._untaken: deque[int] = deque()
 
-    def send(self, message: object) -> None:
+@dataclass
+class Outbox:
+    """A program's `emit`. It holds the rank back while the caller has too much yet to take.
+
+    The caller sends `None` for each message that it takes, and a `Message` for each answer.
+    """
+
+    channel: socket.socket
+    folders: Folders
+    _round: int = 0
+    _untaken: deque[int] = field(default_factory=deque)
+
+    def __call__(self, event: object) -> None:
         while len(self._untaken) >= _MESSAGES_AHEAD or sum(self._untaken) > _BYTES_AHEAD:
-            wire.read_exactly(self._channel, 1)
-            self._untaken.popleft()
-        shipment = ship(pack(message), self._depot, self._round)
-        wire.send(self._channel, shipment)
-        self._untaken.append(shipment.nbytes)
+            self._await_taking()
+        message = to_message(pack(event), self.folders.shared, self._round)
+        send(self.channel, message)
+        self._untaken.append(message.nbytes)
         self._round += 1
+
+    def ask(self, event: object) -> Any:
+        """Emits `event`, and waits for the caller's `answer` to it."""
+        self(event)
+        while self._untaken:
+            self._await_taking()
+        return unseal(receive(self.channel))
+
+    def _await_taking(self) -> None:
+        receive(self.channel)
+        self._untaken.popleft()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gradparity._judge.patterns import matching
-from gradparity._launch.room import require_room
+from gradparity._launch.devices import require_room
 from gradparity._mesh import Context
 from gradparity._options import Options, Reference
 from gradparity._randomness import set_random_state
