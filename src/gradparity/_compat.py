@@ -14,8 +14,12 @@ import torch
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def moved(what: str) -> RuntimeError:
-    return RuntimeError(
+class TorchChanged(RuntimeError):
+    """A private part of torch is not as we know it. Within a check this costs a note."""
+
+
+def moved(what: str) -> TorchChanged:
+    return TorchChanged(
         f"gradparity cannot record on torch {torch.__version__}: {what} is not where it was in "
         "torch 2.11 to 2.16. Upgrade gradparity, or use one of those versions."
     )
@@ -45,12 +49,16 @@ def patched(owner: object, name: str, wrap: Callable[[Any], Any]) -> Iterator[No
 
 def uncompiled(function: Function, *, callees: bool = True) -> Function:
     """Like `torch.compiler.disable`, which would import dynamo and so cost a rank seconds."""
-    frames = require(torch._C, "_dynamo.eval_frame")
-    action = require(frames, "_FrameAction")
-    strategy = require(frames, "_FrameExecStrategy")(
-        action.SKIP, action.SKIP if callees else action.DEFAULT
-    )
-    require(frames, "set_code_exec_strategy")(function.__code__, strategy)
+    try:
+        frames: Any = torch._C._dynamo.eval_frame  # type: ignore[attr-defined]
+        action = frames._FrameAction
+        strategy = frames._FrameExecStrategy(
+            action.SKIP, action.SKIP if callees else action.DEFAULT
+        )
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    except (AttributeError, TypeError):  # this runs on import, which a new torch must not break
+        disabled: Function = torch.compiler.disable(function, recursive=callees)
+        return disabled
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return function
 

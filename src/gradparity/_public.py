@@ -6,7 +6,7 @@ from gradparity._findings import Finding
 from gradparity._mesh import Context
 from gradparity._options import Options, Precision, Reference, Setup
 from gradparity._recipes.compiling import compiled
-from gradparity._recipes.fp8_hook import Fp8HookState, fp8_compress_hook
+from gradparity._recipes.fp8 import Fp8HookState, fp8_compress_hook
 from gradparity._recipes.pipeline import pipelined
 from gradparity._record.assertions import (
     assert_collectives,

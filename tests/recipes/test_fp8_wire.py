@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradparity._recipes.fp8_wire import Wire, dequantize, quantize
+from gradparity._recipes.fp8 import Wire, dequantize, quantize
 
 pytestmark = pytest.mark.cpu_only
 

@@ -3,9 +3,11 @@ import torch
 import torch.distributed as dist
 
 import gradparity as gp
+from catalogue import models, parallel
 from gradparity._record.events import Issued
 from gradparity._record.ledger import CollectiveLedger
-from gradparity._record.rank_probes import RankProbes
+from gradparity._record.probes import RankProbes
+from kit.checks import check_mlp, failure
 
 SUM = Issued("all_reduce", "0", (0, 1), "float32", (4,), op="sum", source="train.py:1 in step")
 SEND = Issued("send", "0", (0, 1), "float32", (4,), peer=1)
@@ -88,3 +90,22 @@ def test_unusual_but_correct_programs_raise_no_alarm():
     ledger = CollectiveLedger()
     assert ledger.add(issued) is None
     assert ledger.close() is None
+
+
+def test_equal_units_gathered_in_another_order_are_a_mismatch():
+    class Towers(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers, self.order = torch.nn.ModuleList([models.mlp(), models.mlp()]), (0, 1)
+
+        def forward(self, x):
+            found = {index: self.layers[index](x) for index in self.order}
+            return found[0] * found[1].sigmoid()
+
+    def wrap(model, ctx):
+        model.order = (ctx.rank, 1 - ctx.rank)
+        return parallel.fsdp2(model)
+
+    first = failure(check_mlp, wrap, Towers).findings[0]
+    assert (first.stage, first.cause) == ("collectives", "collective_mismatch")
+    assert all(words in first.detail for words in ("FSDP unit", "for layers.0", "for layers.1"))

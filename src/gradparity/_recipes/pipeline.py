@@ -1,4 +1,4 @@
-"""Runs a model as a pipeline of `torch.distributed.pipelining` stages."""
+"""Runs a model as a pipeline of `torch.distributed.pipelining` stages that keep its names."""
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
@@ -7,17 +7,13 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from gradparity._mesh import Context, call_with_context, require_count
 from gradparity._options import Setup, require_callable
 from gradparity._recipes import compat
-from gradparity._recipes.stages import (
-    Stage,
-    as_arguments,
-    even_split,
-    read_stage_names,
-    split_model,
-)
+from gradparity._shards.compat import children
+from gradparity._wording import some
 
 _AXIS = "pp"
 _CHECKPOINTS = ("never", "always", "except_last")
@@ -56,7 +52,7 @@ def pipelined(
     require_count("micro_batches", micro_batches)
     if checkpoint not in _CHECKPOINTS:
         raise ValueError(f"checkpoint must be one of {_CHECKPOINTS}; got {checkpoint!r}.")
-    names = None if stages is None else read_stage_names(stages)
+    names = None if stages is None else _read_stage_names(stages)
     kind = compat.schedule_class(schedule)
     plan = _Plan(wrapper, criterion, micro_batches, names, kind, checkpoint, infer_shapes)
 
@@ -65,6 +61,38 @@ def pipelined(
         return Setup(pipeline.model, forward_backward=pipeline.run)
 
     return split_and_wrap
+
+
+class Stage(nn.Module):
+    """Runs some of a model's submodules in turn, and holds them under their plain names."""
+
+    def __init__(self, model: nn.Module, names: Sequence[str]) -> None:
+        super().__init__()
+        self._names = tuple(names)
+        self.recomputes = False
+        for name in names:
+            self._hold(name, _submodule(model, name))
+
+    def forward(self, *inputs: Any) -> Any:
+        if self.recomputes:
+            return checkpoint(self._run, *inputs, use_reentrant=False)
+        return self._run(*inputs)
+
+    def _run(self, *inputs: Any) -> Any:
+        for name in self._names:
+            # Looked up on each call, since a wrapper may have replaced the submodule.
+            output = self.get_submodule(name)(*inputs)
+            inputs = _as_arguments(output)
+        return output
+
+    def _hold(self, name: str, module: nn.Module) -> None:
+        *parents, leaf = name.split(".")
+        holder: nn.Module = self
+        for parent in parents:
+            if not hasattr(holder, parent):
+                holder.add_module(parent, nn.Module())
+            holder = holder.get_submodule(parent)
+        holder.add_module(leaf, module)
 
 
 @dataclass(frozen=True)
@@ -87,7 +115,7 @@ class _Pipeline:
 
     def __init__(self, plan: _Plan, model: nn.Module, ctx: Context) -> None:
         self._plan, self._ctx, self._group = plan, ctx, _pipeline_group(ctx)
-        stages = split_model(model, _stage_names(plan, model, self._group.size()))
+        stages = _split_model(model, _stage_names(plan, model, self._group.size()))
         self._count = len(stages)
         self._plain = [] if plan.infer_shapes else copy.deepcopy(stages)
         own = range(self._group.rank(), len(stages), self._group.size())
@@ -156,7 +184,7 @@ def _pipeline_group(ctx: Context) -> Any:
 
 def _stage_names(plan: _Plan, model: nn.Module, ranks: int) -> list[list[str]]:
     is_single = compat.runs_one_stage(plan.schedule)
-    names = plan.names or even_split(model, ranks if is_single else 2 * ranks)
+    names = plan.names or _even_split(model, ranks if is_single else 2 * ranks)
     if len(names) % ranks or (is_single and len(names) != ranks):
         raise ValueError(
             f"{len(names)} stages do not fit {plan.schedule.__name__} on {ranks} 'pp' ranks. "
@@ -187,8 +215,54 @@ def _measure_boundaries(
     boundaries = [inputs]
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         for stage in stages:
-            boundaries.append(as_arguments(stage(*boundaries[-1])))
+            boundaries.append(_as_arguments(stage(*boundaries[-1])))
     return [
         tuple(tensor.detach().requires_grad_(tensor.requires_grad) for tensor in boundary)
         for boundary in boundaries
     ]
+
+
+def _as_arguments(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def _split_model(model: nn.Module, names: Sequence[Sequence[str]]) -> list[Stage]:
+    stages = [Stage(model, own) for own in names]
+    held = {param for stage in stages for param in stage.parameters()}
+    if left_out := [name for name, param in model.named_parameters() if param not in held]:
+        raise ValueError(f"No stage holds {some(left_out)}. Add their modules to stages=.")
+    return stages
+
+
+def _even_split(model: nn.Module, count: int) -> list[list[str]]:
+    if not isinstance(model, nn.Sequential):
+        raise TypeError(
+            f"Only an nn.Sequential is split by default, not a {type(model).__name__}. Name each "
+            "stage's submodules, as in stages=[['embed', 'blocks.0'], ['blocks.1', 'head']]."
+        )
+    names = [name for name, _ in children(model)]
+    if len(names) < count:
+        raise ValueError(f"{len(names)} layers cannot fill {count} stages. Use fewer stages.")
+    return [names[len(names) * i // count : len(names) * (i + 1) // count] for i in range(count)]
+
+
+def _read_stage_names(stages: Iterable[Iterable[str]]) -> list[list[str]]:
+    given = stages if isinstance(stages, Iterable) else ()
+    listed = [[stage] if isinstance(stage, str) else stage for stage in given]
+    names = [list(stage) if isinstance(stage, Iterable) else [] for stage in listed]
+    if not names or not all(own and all(isinstance(n, str) and n for n in own) for own in names):
+        raise TypeError(
+            "stages must list the names of each stage's submodules, as in "
+            f"[['embed', 'blocks.0'], ['blocks.1', 'head']]; got {stages!r}."
+        )
+    return names
+
+
+def _submodule(model: nn.Module, name: str) -> nn.Module:
+    try:
+        return model.get_submodule(name)
+    except AttributeError:
+        raise ValueError(
+            f"stages names {name!r}, which is no submodule of the model. Take the names from "
+            "model.named_modules()."
+        ) from None

@@ -71,6 +71,7 @@ class Issued(NamedTuple):
     peer: int | None = None
     tag: int = 0
     source: str = ""
+    unit: str | None = None  # the FSDP unit that it serves, since equal sizes would hide a mix-up
 
 
 @dataclass(frozen=True)
@@ -81,3 +82,7 @@ class Recorded:
     collectives: tuple[CollectiveEvent, ...] = ()
     memory: tuple[MemoryEvent, ...] = ()
     issued: tuple[Issued, ...] = ()
+    notes: tuple[str, ...] = ()
+    """What could not be recorded on this version of torch. Each comes once."""
+    watched: bool = True
+    """Whether `issued` has been complete so far. If not, it shows nothing about the ranks."""

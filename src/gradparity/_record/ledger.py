@@ -33,7 +33,7 @@ class Channel(NamedTuple):
         return f"the messages from rank {self.ranks[0]} to rank {self.ranks[1]}{tag}"
 
 
-def find_seat(rank: int, call: Issued) -> tuple[Channel, int] | None:
+def find_channel(rank: int, call: Issued) -> tuple[Channel, int] | None:
     """The channel of a call and the rank's position in it, unless its partners are unknown."""
     if rank not in call.ranks:
         return None
@@ -46,18 +46,18 @@ def find_seat(rank: int, call: Issued) -> tuple[Channel, int] | None:
     return Channel(call.group, (call.peer, rank), call.tag), 1
 
 
-class OpenInboxes:
+class WildcardReceives:
     """Where a rank receives from any source. Which send each receive took is not known there."""
 
     def __init__(self) -> None:
-        self._inboxes: set[tuple[str, int, int | None]] = set()
+        self._receivers: set[tuple[str, int, int | None]] = set()
 
     def note(self, rank: int, call: Issued) -> None:
         if call.kind == "recv" and call.peer is None:
-            self._inboxes.add((call.group, rank, call.tag))
+            self._receivers.add((call.group, rank, call.tag))
 
     def __contains__(self, channel: Channel) -> bool:
-        return (channel.group, channel.ranks[-1], channel.tag) in self._inboxes
+        return (channel.group, channel.ranks[-1], channel.tag) in self._receivers
 
 
 class CollectiveLedger:
@@ -66,7 +66,7 @@ class CollectiveLedger:
     def __init__(self) -> None:
         self._queues: dict[Channel, list[deque[Issued]]] = {}
         self._matched: Counter[Channel] = Counter()
-        self._open_inboxes = OpenInboxes()
+        self._wildcards = WildcardReceives()
 
     def add(self, issued_by_rank: Sequence[Iterable[Issued]]) -> Mismatch | None:
         """Takes each rank's new calls, and compares as far as all members of a group have come."""
@@ -92,15 +92,15 @@ class CollectiveLedger:
         return None
 
     def _enqueue(self, rank: int, call: Issued) -> None:
-        self._open_inboxes.note(rank, call)
-        if seat := find_seat(rank, call):
-            channel, position = seat
+        self._wildcards.note(rank, call)
+        if found := find_channel(rank, call):
+            channel, position = found
             if channel not in self._queues:
                 self._queues[channel] = [deque() for _ in channel.ranks]
             self._queues[channel][position].append(call)
 
     def _comparable(self) -> Iterator[tuple[Channel, list[deque[Issued]]]]:
-        return (item for item in self._queues.items() if item[0] not in self._open_inboxes)
+        return (item for item in self._queues.items() if item[0] not in self._wildcards)
 
 
 def find_disagreement(calls: Sequence[Issued]) -> str | None:
@@ -114,6 +114,8 @@ def find_disagreement(calls: Sequence[Issued]) -> str | None:
         return "dtype"
     if not _sizes_fit(calls):
         return "size"
+    if _differ(call.unit for call in calls if call.unit is not None):
+        return "FSDP unit"
     return "reduce op" if _differ(call.op for call in calls) else None
 
 
@@ -127,6 +129,8 @@ def describe_call(call: Issued) -> str:
     if call.peer is not None:
         role = {"send": "to rank", "recv": "from rank"}.get(call.kind, "with root")
         text += f" {role} {call.peer}"
+    if call.unit is not None:
+        text += f" for {call.unit or 'the root'}"
     return f"{text.rstrip()}, at {call.source}" if call.source else text.rstrip()
 
 

@@ -1,18 +1,176 @@
-"""Records peak and live memory for each phase of a training loop."""
+"""Records peak and live memory for each phase of a training loop.
+
+The phases are followed without a module hook or an optimizer hook, which dynamo traces and guards
+on. A profile function is invisible to it, and is set only while one of the cheap stretches of a
+step waits for the next phase to begin.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 
 import torch
 import torch.distributed as dist
 
+from gradparity import _compat
 from gradparity._options import require_callable
+from gradparity._record.compat import frames, memory
+from gradparity._record.compat.frames import Role
 from gradparity._record.events import MemoryEvent
-from gradparity._record.meter import Meter, open_meter
-from gradparity._record.phases import BETWEEN, follow_phases
+from gradparity._record.hooks import SharedHook
+
+
+class Meter:
+    """Counts from what was allocated when it was opened."""
+
+    def __init__(self, allocator: _Allocator) -> None:
+        self._allocator = allocator
+        self._baseline = self._peak = self._live = 0
+
+    def read(self) -> tuple[int, int]:
+        """The peak since the last reading, and the bytes that are live now."""
+        self._allocator.poll()
+        peak, self._peak = self._peak, self._live
+        return max(peak - self._baseline, 0), max(self._live - self._baseline, 0)
+
+    def zero(self) -> None:
+        self.read()
+        self._baseline = self._live
+
+    def exclude(self, count: int) -> None:
+        """Raises the baseline by bytes that belong to someone else, or lowers it again."""
+        self._baseline += count
+
+    def observe(self, peak: int, live: int) -> None:
+        self._peak, self._live = max(self._peak, peak), live
+
+
+class _Allocator:
+    """Sampling resets the allocator's one peak, so every sample goes to all meters."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.meters: SharedHook[Meter] = SharedHook(self._install)
+        self._device = device
+
+    def poll(self) -> None:
+        peak, live = self._sample()
+        for meter in self.meters.listeners:
+            meter.observe(peak, live)
+
+    @contextmanager
+    def _install(self) -> Iterator[None]:
+        with memory.sample_allocator(self._device) as self._sample:
+            yield
+
+
+_ALLOCATORS: dict[torch.device, _Allocator] = {}
+
+
+@contextmanager
+def open_meter(device: torch.device) -> Iterator[Meter]:
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device())
+    elif device.type == "cpu":
+        device = torch.device("cpu")
+    allocator = _ALLOCATORS.setdefault(device, _Allocator(device))
+    meter = Meter(allocator)
+    with allocator.meters.listening(meter):
+        meter.zero()
+        yield meter
+
+
+BETWEEN = "between"
+
+
+class _PhaseTracker:
+    def __init__(self, phase: str, on_change: Callable[[str, str], None]) -> None:
+        self.thread = threading.get_ident()
+        self.phase = phase
+        self.optimizer_frame: FrameType | None = None
+        self._on_change = on_change
+
+    def enter(self, phase: str) -> None:
+        ended, self.phase = self.phase, phase
+        self._on_change(ended, phase)
+
+    def see(self, role: Role, frame: FrameType, event: str) -> None:
+        if self.phase == "optimizer":
+            if event == "return" and frame is self.optimizer_frame:
+                self.optimizer_frame = None
+                self.enter(BETWEEN)
+        elif self.phase in ("setup", BETWEEN) and event == "call":
+            if role is Role.OPTIMIZER_STEP:
+                self.optimizer_frame = frame
+                self.enter("optimizer")
+            elif role in (Role.MODULE_CALL, Role.COMPILED_CALL):
+                self.enter("forward")
+
+
+@contextmanager
+def follow_phases(first: str, on_change: Callable[[str, str], None]) -> Iterator[None]:
+    """Calls `on_change(ended, begun)` at each change on this thread; the last begins `BETWEEN`."""
+    if sys.getprofile() not in (None, _on_profile_event):
+        raise RuntimeError(
+            "Memory cannot be split into phases under a Python profiler such as cProfile, since "
+            "both need sys.setprofile. Run without the profiler."
+        )
+    frames.require_phase_roles()
+    tracker = _PhaseTracker(first, on_change)
+    try:
+        with _TRACKERS.listening(tracker):
+            _update_profile()
+            yield
+    finally:
+        _update_profile()
+        tracker.enter(BETWEEN)
+
+
+def _own_trackers() -> list[_PhaseTracker]:
+    return [each for each in _TRACKERS.listeners if each.thread == threading.get_ident()]
+
+
+def _update_profile() -> None:
+    if any(each.phase not in ("forward", "backward") for each in _own_trackers()):
+        sys.setprofile(_on_profile_event)
+    elif sys.getprofile() is _on_profile_event:
+        sys.setprofile(None)
+
+
+@_compat.uncompiled
+def _on_profile_event(frame: FrameType, event: str, _: object) -> None:
+    if event in ("call", "return") and (role := frames.role(frame.f_code)):
+        for tracker in _own_trackers():
+            tracker.see(role, frame, event)
+        _update_profile()
+
+
+@contextmanager
+def _around_backward() -> Iterator[None]:
+    # Reentrant checkpoints run a backward inside backward, and closures inside the optimizer.
+    trackers = [each for each in _own_trackers() if each.phase not in ("backward", "optimizer")]
+    _enter_all(trackers, "backward")
+    try:
+        yield
+    finally:
+        _enter_all(trackers, BETWEEN)
+
+
+def _enter_all(trackers: list[_PhaseTracker], phase: str) -> None:
+    if trackers:
+        sys.setprofile(None)
+        for tracker in trackers:
+            tracker.enter(phase)
+        _update_profile()
+
+
+_TRACKERS: SharedHook[_PhaseTracker] = SharedHook(
+    lambda: memory.intercept_backward(_around_backward)
+)
 
 
 @contextmanager

@@ -1,24 +1,147 @@
-"""Explains a hang from the ranks' journals, and proves a deadlock before the time-out."""
+"""Explains a hang, and proves a deadlock before the time-out.
+
+Each rank keeps a journal: a file of its launches and waits, which outlives a hang or an abort.
+"""
 
 from __future__ import annotations
 
 import itertools
+import json
+import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, BinaryIO
 
+from gradparity._compat import TorchChanged
+from gradparity._record import stack
+from gradparity._record.collectives import COLLECTIVES, Launch, Listener
+from gradparity._record.compat import frames
 from gradparity._record.events import Issued
-from gradparity._record.journal import Entry, Journal, journal_paths, keep_journal
 from gradparity._record.ledger import (
     Channel,
     CollectiveLedger,
-    OpenInboxes,
+    WildcardReceives,
     describe_call,
+    find_channel,
     find_disagreement,
-    find_seat,
 )
+
+
+@dataclass
+class _Entry:
+    issued: Issued
+    on_cpu: bool
+    needed: bool  # the rank cannot finish unless this completes
+    blocking: bool = False  # the rank can issue nothing until this completes
+    state: str = "launching"  # then launched, waiting, and waited or failed
+
+
+@dataclass
+class _Journal:
+    """One rank's file, as read so far. `entries` are in the order of launch."""
+
+    entries: dict[int, _Entry] = field(default_factory=dict)
+    finished: bool = False
+    alone: bool = False  # no other thread is there to issue more
+    complete: bool = True  # no launch was missed
+    length: int = 0
+
+    def catch_up(self, path: Path) -> bool:
+        """Reads what was added, and says whether there was any."""
+        with path.open("rb") as file:
+            file.seek(self.length)
+            lines = [line for line in file if line.endswith(b"\n")]
+        for line in lines:
+            self.length += len(line)
+            self._apply(*json.loads(line))
+        return bool(lines)
+
+    def _apply(self, what: str, index: int, *details: Any) -> None:
+        if what == "launching":
+            fields, on_cpu, needed = details
+            issued = Issued._make(
+                tuple(each) if isinstance(each, list) else each for each in fields
+            )
+            self.entries[index] = _Entry(issued, on_cpu, needed)
+        elif what == "finished":
+            self.finished, self.alone = True, details[0]
+        elif what == "missed":
+            self.complete = False
+        elif what == "refused":
+            self.entries.pop(index, None)
+        elif entry := self.entries.get(index):
+            self._advance(entry, what, details)
+
+    def _advance(self, entry: _Entry, what: str, details: tuple[Any, ...]) -> None:
+        entry.state = what
+        if what == "waiting":
+            timed, self.alone = details
+            entry.needed, entry.blocking = not timed, entry.on_cpu and not timed
+        elif what in ("waited", "failed"):
+            # On CUDA the wait has only been handed to the stream, and is still to come.
+            entry.needed = entry.needed and what == "waited" and not entry.on_cpu
+            entry.blocking = False
+
+
+def _journal_paths(folder: Path) -> dict[int, Path]:
+    paths = folder.glob("collectives-*.jsonl")
+    return dict(sorted((int(path.stem.rpartition("-")[2]), path) for path in paths))
+
+
+@contextmanager
+def _keep_journal(folder: Path, rank: int) -> Iterator[None]:
+    with (folder / f"collectives-{rank}.jsonl").open("ab", buffering=0) as file:
+        writer = _Writer(file)
+        with ExitStack() as hooks:
+            try:
+                hooks.enter_context(COLLECTIVES.listening(writer))
+            except TorchChanged as error:
+                writer.missed(error)
+            yield
+        writer.finished()
+
+
+class _Writer(Listener):
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._known_threads = set(threading.enumerate())
+
+    def missed(self, error: TorchChanged) -> None:
+        self._write("missed", -1)
+
+    def launching(self, launch: Launch) -> None:
+        # NCCL can hang inside the launch. A monitored barrier ends in an error of its own.
+        will_wait = not launch.is_async and launch.issued.kind != "monitored_barrier"
+        needed = will_wait or stack.is_awaited_unseen()
+        self._write("launching", launch.index, launch.issued, launch.on_cpu, needed)
+
+    def launched(self, launch: Launch) -> None:
+        self._write("launched", launch.index)
+
+    def refused(self, launch: Launch) -> None:
+        self._write("refused", launch.index)
+
+    def waiting(self, launch: Launch, timed: bool) -> None:
+        self._write("waiting", launch.index, timed, self._is_alone())
+
+    def waited(self, launch: Launch, failed: bool) -> None:
+        self._write("failed" if failed else "waited", launch.index)
+
+    def finished(self) -> None:
+        self._write("finished", -1, self._is_alone())
+
+    def _is_alone(self) -> bool:
+        if frames.is_foreign(threading.current_thread()):
+            return False
+        return all(map(frames.is_foreign, set(threading.enumerate()) - self._known_threads))
+
+    def _write(self, *record: object) -> None:
+        if not self._file.closed:  # another thread's wait may outlast the program
+            self._file.write(json.dumps(record).encode() + b"\n")
+
 
 # How long all journals must stand still, so that what is under way can arrive. NCCL completes
 # unseen by the host, so there only a long silence tells a hang from a mismatch that returned.
@@ -35,7 +158,7 @@ class CollectiveMonitor:
 
     def __init__(self) -> None:
         self._folder: Path | None = None
-        self._journals: dict[int, Journal] = {}
+        self._journals: dict[int, _Journal] = {}
         self._moved_at = 0.0
         self._found_nothing: tuple[float, bool] | None = None
 
@@ -43,17 +166,19 @@ class CollectiveMonitor:
         return type(self), ()
 
     def on_rank(self, folder: Path, rank: int) -> AbstractContextManager[None]:
-        return keep_journal(folder, rank)
+        return _keep_journal(folder, rank)
 
     def deadlock(self, folder: Path) -> str | None:
         self._catch_up(folder)
+        if not self._is_complete():
+            return None
         quiet = time.monotonic() - self._moved_at
         with_cuda = quiet >= _QUIET_SECONDS_ON_CUDA
         if quiet < _QUIET_SECONDS_ON_CPU or self._found_nothing == (self._moved_at, with_cuda):
             return None
-        meetings = [each for each in _find_meetings(self._journals) if each.on_cpu or with_cuda]
-        proofs = (_prove_impossible(meeting, self._journals) for meeting in meetings)
-        proof = next(filter(None, proofs), None) or _prove_cycle(meetings, self._journals)
+        groups = [each for each in _group_calls(self._journals) if each.on_cpu or with_cuda]
+        proofs = (_prove_impossible(group, self._journals) for group in groups)
+        proof = next(filter(None, proofs), None) or _prove_cycle(groups, self._journals)
         if proof is None:
             self._found_nothing = self._moved_at, with_cuda
         return proof
@@ -61,43 +186,46 @@ class CollectiveMonitor:
     def describe(self, folder: Path) -> str:
         self._catch_up(folder)
         journals = self._journals
-        if not any(journal.entries for journal in journals.values()):
+        if not self._is_complete() or not any(journal.entries for journal in journals.values()):
             return ""
         titles = {
-            id(entry): meeting.title
-            for meeting in _find_meetings(journals)
-            for entry in meeting.entries
+            id(entry): group.title
+            for group in _group_calls(journals)
+            for entry in group.entries
             if entry
         }
-        lines = [f"rank {rank} {_whereabouts(journals[rank], titles)}" for rank in journals]
-        calls = [_calls(journals.get(rank, Journal())) for rank in range(max(journals) + 1)]
+        lines = [f"rank {rank} {_describe_rank(journals[rank], titles)}" for rank in journals]
+        calls = [_calls(journals.get(rank, _Journal())) for rank in range(max(journals) + 1)]
         if mismatch := CollectiveLedger().add(calls):
             lines.append(mismatch.detail)
         return "\n".join(lines)
 
+    def _is_complete(self) -> bool:
+        return all(journal.complete for journal in self._journals.values())
+
     def _catch_up(self, folder: Path) -> None:
         if folder != self._folder:
             self._folder, self._journals, self._moved_at = folder, {}, time.monotonic()
-        for rank, path in journal_paths(folder).items():
-            if self._journals.setdefault(rank, Journal()).catch_up(path):
+        for rank, path in _journal_paths(folder).items():
+            if self._journals.setdefault(rank, _Journal()).catch_up(path):
                 self._moved_at = time.monotonic()
         self._journals = dict(sorted(self._journals.items()))
 
 
 @dataclass(frozen=True)
-class _Meeting:
+class _CallGroup:
     """The calls of one number in a channel, with `None` for each rank that has not come."""
 
     channel: Channel
     number: int
-    entries: tuple[Entry | None, ...]
+    entries: tuple[_Entry | None, ...]
 
     @property
     def title(self) -> str:
         return f"call {self.number} in {self.channel}"
 
     @property
-    def present(self) -> dict[int, Entry]:
+    def present(self) -> dict[int, _Entry]:
         pairs = zip(self.channel.ranks, self.entries, strict=True)
         return {rank: entry for rank, entry in pairs if entry}
 
@@ -111,72 +239,72 @@ class _Meeting:
         return all(entry.on_cpu for entry in self.present.values())
 
 
-def _calls(journal: Journal) -> list[Issued]:
+def _calls(journal: _Journal) -> list[Issued]:
     return [entry.issued for entry in journal.entries.values()]
 
 
-def _find_meetings(journals: Mapping[int, Journal]) -> Iterator[_Meeting]:
-    queues: dict[Channel, list[list[Entry]]] = {}
-    open_inboxes = OpenInboxes()
+def _group_calls(journals: Mapping[int, _Journal]) -> Iterator[_CallGroup]:
+    queues: dict[Channel, list[list[_Entry]]] = {}
+    wildcards = WildcardReceives()
     for rank, journal in journals.items():
         for entry in journal.entries.values():
-            open_inboxes.note(rank, entry.issued)
-            if seat := find_seat(rank, entry.issued):
-                channel, position = seat
+            wildcards.note(rank, entry.issued)
+            if found := find_channel(rank, entry.issued):
+                channel, position = found
                 queues.setdefault(channel, [[] for _ in channel.ranks])[position].append(entry)
     for channel, rows in queues.items():
-        if channel not in open_inboxes:
+        if channel not in wildcards:
             for number, entries in enumerate(itertools.zip_longest(*rows), start=1):
-                yield _Meeting(channel, number, entries)
+                yield _CallGroup(channel, number, entries)
 
 
-def _prove_impossible(meeting: _Meeting, journals: Mapping[int, Journal]) -> str | None:
+def _prove_impossible(group: _CallGroup, journals: Mapping[int, _Journal]) -> str | None:
     """A rank needs a call that a finished rank never made, or that others made differently."""
     stuck = [
         rank
-        for rank, entry in meeting.present.items()
+        for rank, entry in group.present.items()
         if entry.needed and not journals[rank].finished and _needs_partners(entry)
     ]
     if not stuck:
         return None
-    waits = f"Rank {stuck[0]} waits for {meeting.title}"
-    for rank in meeting.absent:
+    waits = f"Rank {stuck[0]} waits for {group.title}"
+    for rank in group.absent:
         if (journal := journals.get(rank)) and journal.finished and journal.alone:
             return f"{waits}, but rank {rank} has finished without issuing it."
-    calls = [entry.issued for entry in meeting.entries if entry]
-    aspect = None if meeting.absent else find_disagreement(calls)
+    calls = [entry.issued for entry in group.entries if entry]
+    aspect = None if group.absent else find_disagreement(calls)
     if aspect == "root" or (aspect == "kind" and {call.kind for call in calls} != _CAN_MEET):
         return f"{waits}, which cannot complete: the ranks disagree on its {aspect}."
     return None
 
 
-def _needs_partners(entry: Entry) -> bool:
+def _needs_partners(entry: _Entry) -> bool:
     """Whether it cannot have completed alone, as a call with no elements can."""
     return entry.blocking or entry.issued.dtype is not None or entry.issued.kind == "barrier"
 
 
-def _prove_cycle(meetings: list[_Meeting], journals: Mapping[int, Journal]) -> str | None:
+def _prove_cycle(groups: list[_CallGroup], journals: Mapping[int, _Journal]) -> str | None:
     """Every rank has finished or waits for a call that another has yet to make."""
     waits = {
-        rank: meeting
-        for meeting in meetings
-        for rank, entry in meeting.present.items()
-        if entry.blocking and meeting.absent
+        rank: group
+        for group in groups
+        for rank, entry in group.present.items()
+        if entry.blocking and group.absent
     }
-    awaited = {rank for meeting in waits.values() for rank in meeting.absent}
+    awaited = {rank for group in waits.values() for rank in group.absent}
     cannot_act = all(
         journal.alone and (journal.finished or rank in waits) for rank, journal in journals.items()
     )
     if not waits or not cannot_act or not awaited <= journals.keys():
         return None
     steps = [
-        f"rank {rank} waits for rank {meeting.absent[0]} to issue {meeting.title}"
-        for rank, meeting in sorted(waits.items())
+        f"rank {rank} waits for rank {group.absent[0]} to issue {group.title}"
+        for rank, group in sorted(waits.items())
     ]
     return f"The ranks wait for each other: {'; '.join(steps)}."
 
 
-def _whereabouts(journal: Journal, titles: Mapping[int, str]) -> str:
+def _describe_rank(journal: _Journal, titles: Mapping[int, str]) -> str:
     entries = list(journal.entries.values())
     if not entries:
         return "has finished with no collective" if journal.finished else "has issued no collective"

@@ -8,12 +8,13 @@ from typing import Any
 
 from torch import nn
 
+from gradparity._compat import TorchChanged
 from gradparity._options import require_callable
 from gradparity._record import stack
 from gradparity._record.compat import sharding
 from gradparity._record.compat.frames import Role
 from gradparity._record.events import ShardingEvent
-from gradparity._record.shared import Position, Tap, own_loop, tick
+from gradparity._record.hooks import OnMissed, Position, SharedHook, fail, own_loop, tick
 from gradparity._shards.names import Names, join
 
 
@@ -40,7 +41,9 @@ class ShardingRecorder:
         names: Names,
         position: Position,
         on_event: Callable[[ShardingEvent], object] | None = None,
+        on_missed: OnMissed = fail,
     ) -> None:
+        self.missed = on_missed
         self.events: list[ShardingEvent] = []
         self._names = names
         self._position = position
@@ -88,11 +91,23 @@ class ShardingRecorder:
 @contextmanager
 def _report_change(unit: Any) -> Iterator[None]:
     # The clock is read first, so that an unshard comes before its own all-gather.
-    before, index = sharding.is_gathered(unit), tick()
+    before, index = None, tick()
+    with _unless_torch_changed():
+        before = sharding.is_gathered(unit)
     yield
-    if (gathered := sharding.is_gathered(unit)) != before:
+    with _unless_torch_changed():
+        if before is not None and (gathered := sharding.is_gathered(unit)) != before:
+            for recorder in SHARDING.listeners:
+                recorder.changed(unit, gathered, index)
+
+
+@contextmanager
+def _unless_torch_changed() -> Iterator[None]:
+    try:
+        yield
+    except TorchChanged as error:
         for recorder in SHARDING.listeners:
-            recorder.changed(unit, gathered, index)
+            recorder.missed(error)
 
 
-SHARDING: Tap[ShardingRecorder] = Tap(lambda: sharding.intercept(_report_change))
+SHARDING: SharedHook[ShardingRecorder] = SharedHook(lambda: sharding.intercept(_report_change))

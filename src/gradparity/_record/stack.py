@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator
 from types import FrameType
 
-from gradparity import _compat as interception
+from gradparity import _compat
 from gradparity._record.compat import frames
 from gradparity._record.compat.frames import Role
 
@@ -34,7 +34,7 @@ def current_phase() -> str:
     # Compiled autograd runs outside any autograd task, and so does FSDP's last reduction when a
     # pipeline schedule calls for it.
     found = {role for role, _ in roles()}
-    if interception.in_autograd_task() or found & {Role.BACKWARD, Role.FSDP_REDUCE}:
+    if _compat.in_autograd_task() or found & {Role.BACKWARD, Role.FSDP_REDUCE}:
         return "backward"
     is_update = Role.OPTIMIZER_STEP in found and Role.MODULE_CALL not in found
     return "optimizer" if is_update else "forward"
@@ -49,7 +49,7 @@ def source_line() -> str:
             break  # what started the rank says nothing about its collectives
         if _is_users(filename):
             return _format(frame)
-        if not fallback and _is_telling(filename):
+        if not fallback and _is_informative(filename):
             fallback = _format(frame)
     return fallback
 
@@ -80,5 +80,5 @@ def _is_users(filename: str) -> bool:
     return f"{os.sep}torchao{os.sep}" not in filename
 
 
-def _is_telling(filename: str) -> bool:
+def _is_informative(filename: str) -> bool:
     return filename.startswith(frames.TORCH_FOLDER) and not frames.is_plumbing(filename)

@@ -13,7 +13,7 @@ from gradparity._options import Options, Setup
 from gradparity._parity.batches import RankBatch, fresh_copy
 from gradparity._parity.compat import has_unscaled
 from gradparity._randomness import derive_seed, random_state, seed_all
-from gradparity._record.rank_probes import RankProbes
+from gradparity._record.probes import RankProbes
 from gradparity._shards import compat
 from gradparity._shards.names import Names
 from gradparity._shards.pieces import piece_of

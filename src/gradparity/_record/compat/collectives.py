@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 import torch.distributed as dist
 
-from gradparity._compat import moved, patched, require, uncompiled
+from gradparity._compat import TorchChanged, moved, patched, require, uncompiled
 
 
 class Call(NamedTuple):
@@ -37,6 +37,9 @@ class Interceptor(Protocol):
 
     def launch(self, call: Call, run: Callable[[], int | None]) -> None:
         """`run()` launches, and returns the work, if there is one."""
+
+    def missed(self, error: TorchChanged) -> None:
+        """A launch could not be read. It goes ahead unless this raises."""
 
     def coalesced(self, work: int | None) -> None:
         """One work now stands for this thread's launches that had none."""
@@ -78,6 +81,7 @@ _NEWER_OPS: Mapping[str, tuple[str, int | None, int | None]] = {
 @contextmanager
 def intercept(interceptor: Interceptor) -> Iterator[None]:
     """Routes every launch and wait of this process through `interceptor`. Does not nest."""
+    require(dist.Work, "unbox")  # needed only after a launch, when it is too late to step aside
     with ExitStack() as stack:
         launches = stack.enter_context(_library("c10d"))
         for name, layout in _find_ops().items():
@@ -137,6 +141,11 @@ def _launch_kernel(
         keys = keys.remove(torch._C.DispatchKey.BackendSelect)
         if keys.has(torch._C.DispatchKey.Meta):
             return op.redispatch(keys, *args, **kwargs)
+        try:
+            call = _read_call(layout, args, dict(zip(names, args, strict=False)))
+        except (AttributeError, LookupError, TypeError, TorchChanged) as error:
+            interceptor.missed(moved(f"an argument of {op} ({error!r})"))
+            return op.redispatch(keys, *args, **kwargs)
         result = None
 
         def run() -> int | None:
@@ -145,7 +154,7 @@ def _launch_kernel(
             boxed = result[-1] if isinstance(result, tuple) else result
             return None if boxed is None else _address(dist.Work.unbox(boxed))
 
-        interceptor.launch(_read_call(layout, args, dict(zip(names, args, strict=False))), run)
+        interceptor.launch(call, run)
         return result
 
     return kernel

@@ -134,8 +134,8 @@ def _count_on_all_threads() -> Iterator[None]:
 
 def _start_profiler() -> None:
     api = require(torch._C, "_profiler")
-    config = api.ProfilerConfig(
-        state=api.ProfilerState.KINETO,
+    config = require(api, "ProfilerConfig")(
+        state=require(api, "ProfilerState.KINETO"),
         report_input_shapes=False,
         profile_memory=True,
         with_stack=False,

@@ -3,28 +3,39 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 import torch
 from torch import nn
 
+from gradparity._compat import TorchChanged
 from gradparity._record import stack
-from gradparity._record.collectives import CollectiveRecorder
-from gradparity._record.compat.sharding import is_fsdp_imported
+from gradparity._record.collectives import COLLECTIVES, CollectiveRecorder, Launch, Listener
+from gradparity._record.compat import frames
+from gradparity._record.compat.frames import Role
+from gradparity._record.compat.sharding import is_fsdp_imported, unit_modules
 from gradparity._record.events import Issued, MemoryEvent, Recorded
-from gradparity._record.memory import MemoryRecorder
-from gradparity._record.meter import Meter, open_meter
-from gradparity._record.phases import follow_phases
+from gradparity._record.hooks import OnMissed
+from gradparity._record.memory import MemoryRecorder, Meter, follow_phases, open_meter
 from gradparity._record.sharding import SHARDING, ShardingRecorder
-from gradparity._record.traffic import TRAFFIC, Launch, Listener
 from gradparity._shards.names import Names
 
 PROBES = ("sharding", "collectives", "memory")
 
+_ISSUED = "issued"
+_LOSSES = {
+    _ISSUED: "The ranks' collectives were not compared, so a mismatch shows only by its effects",
+    **{probe: f"The {probe!r} probe may lack events" for probe in PROBES},
+}
+
 
 class RankProbes:
-    """Always notes which collectives were issued, and records the `kinds` that were asked for."""
+    """Always notes which collectives were issued, and records the `kinds` that were asked for.
+
+    What a change in torch makes impossible is left out, with a note. The check goes on.
+    """
 
     def __init__(self, kinds: Collection[str], device: torch.device) -> None:
         self._kinds = kinds
@@ -32,18 +43,25 @@ class RankProbes:
         self._phase = "setup"
         self._step: int | None = None
         self._hooks = ExitStack()
-        self._issued = _IssuedLog()
-        self._collectives = CollectiveRecorder(self._position)
+        self._lost: set[str] = set()
+        self._notes: deque[str] = deque()
+        self._issued = _IssuedLog(partial(self._note, _ISSUED))
+        self._collectives = CollectiveRecorder(
+            self._position, on_missed=partial(self._note, "collectives")
+        )
         self._sharding: ShardingRecorder | None = None
         self._memory: _StepMemory | None = None
 
     def __enter__(self) -> RankProbes:
         with ExitStack() as hooks:
-            hooks.enter_context(TRAFFIC.listening(self._issued))
+            with self._noting(_ISSUED):
+                hooks.enter_context(COLLECTIVES.listening(self._issued))
             if "collectives" in self._kinds:
-                hooks.enter_context(TRAFFIC.listening(self._collectives))
+                with self._noting("collectives"):
+                    hooks.enter_context(COLLECTIVES.listening(self._collectives))
             if "memory" in self._kinds:
-                self._memory = _StepMemory(hooks.enter_context(open_meter(self._device)))
+                with self._noting("memory"):
+                    self._memory = _StepMemory(hooks.enter_context(open_meter(self._device)))
             self._hooks = hooks.pop_all()
         return self
 
@@ -52,21 +70,23 @@ class RankProbes:
 
     def watch(self, model: nn.Module, names: Names) -> None:
         """Called once, with the wrapped model."""
-        if "collectives" in self._kinds:
-            self._collectives.use_names(names.of_modules(model))
+        self._issued.names = names.of_modules(model)
+        self._collectives.use_names(self._issued.names)
         if "sharding" in self._kinds and is_fsdp_imported():
-            self._sharding = ShardingRecorder(model, names, self._position)
-            self._hooks.enter_context(SHARDING.listening(self._sharding))
+            on_missed = partial(self._note, "sharding")
+            self._sharding = ShardingRecorder(model, names, self._position, on_missed=on_missed)
+            with self._noting("sharding"):
+                self._hooks.enter_context(SHARDING.listening(self._sharding))
 
     @contextmanager
     def phase(self, name: str, step: int | None) -> Iterator[None]:
         """`name` is setup, forward, backward, forward_backward or optimizer."""
         self._phase, self._step = name, step
-        if self._memory is None:
+        with ExitStack() as measuring:
+            if self._memory is not None:
+                with self._noting("memory"):
+                    measuring.enter_context(self._memory.measure(name, step))
             yield
-        else:
-            with self._memory.measure(name, step):
-                yield
 
     def drain(self, *, last: bool = False) -> Recorded:
         """What was recorded since the last call. A step's memory comes once the step is over."""
@@ -75,7 +95,21 @@ class RankProbes:
             collectives=self._collectives.take(),
             memory=self._memory.take(last) if self._memory else (),
             issued=self._issued.take(),
+            notes=tuple(self._notes.popleft() for _ in range(len(self._notes))),
+            watched=_ISSUED not in self._lost,
         )
+
+    @contextmanager
+    def _noting(self, what: str) -> Iterator[None]:
+        try:
+            yield
+        except TorchChanged as error:
+            self._note(what, error)
+
+    def _note(self, what: str, error: TorchChanged) -> None:
+        if what not in self._lost:
+            self._lost.add(what)
+            self._notes.append(f"{_LOSSES[what]}: {error}")
 
     def _position(self) -> tuple[str, int | None]:
         if self._phase != "forward_backward":
@@ -84,11 +118,25 @@ class RankProbes:
 
 
 class _IssuedLog(Listener):
-    def __init__(self) -> None:
+    def __init__(self, on_missed: OnMissed) -> None:
+        self.names: Mapping[nn.Module, str] = {}
         self._calls: deque[Issued] = deque()
+        self._on_missed = on_missed
+
+    def missed(self, error: TorchChanged) -> None:
+        self._on_missed(error)
 
     def launched(self, launch: Launch) -> None:
-        self._calls.append(launch.issued)
+        self._calls.append(launch.issued._replace(unit=self._current_unit()))
+
+    def _current_unit(self) -> str | None:
+        role, frame = next(stack.roles(), (None, None))
+        if frame is not None and role in (Role.FSDP_GATHER, Role.FSDP_REDUCE):
+            with suppress(TorchChanged, KeyError):  # the other aspects are still compared
+                return ", ".join(
+                    self.names[module] for module in unit_modules(frames.subject(frame))
+                )
+        return None
 
     def take(self) -> tuple[Issued, ...]:
         return tuple(self._calls.popleft() for _ in range(len(self._calls)))

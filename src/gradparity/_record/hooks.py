@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Generic, TypeVar
 
+from gradparity._compat import TorchChanged
 from gradparity._record import stack
 
 Listener = TypeVar("Listener")
@@ -15,14 +16,22 @@ Listener = TypeVar("Listener")
 Position = Callable[[], tuple[str, int | None]]
 """Returns the phase and the step that an event made now belongs to."""
 
+OnMissed = Callable[[TorchChanged], None]
+"""Told when a change in torch costs a recorder an event."""
+
 tick = itertools.count().__next__
+
+
+def fail(error: TorchChanged) -> None:
+    """Outside a check the recording is all that was asked for, and must not be silently short."""
+    raise error
 
 
 def own_loop() -> tuple[str, None]:
     return stack.current_phase(), None
 
 
-class Tap(Generic[Listener]):
+class SharedHook(Generic[Listener]):
     """Installs an interception for its first listener and removes it after its last."""
 
     def __init__(self, install: Callable[[], AbstractContextManager[object]]) -> None:
