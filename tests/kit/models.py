@@ -1,9 +1,12 @@
-"""Small models and wrappers for the tests of the hooks."""
+"""Small models and wrappers that the catalogue does not have."""
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.nn.parallel import DistributedDataParallel
+
+import gradparity as gp
 
 
 class Block(nn.Module):
@@ -46,6 +49,20 @@ def fsdp2(model, ctx, **options):
     for block in model.blocks:
         fully_shard(block, **options)
     return fully_shard(model, **options)
+
+
+def fp8_ddp(model, state=None, **options):
+    ddp = DistributedDataParallel(model, **options)
+    ddp.register_comm_hook(state, gp.fp8_compress_hook)
+    return ddp
+
+
+def ddp_stage(stage, ctx, **options):
+    return DistributedDataParallel(stage, process_group=ctx.mesh.get_group("dp"), **options)
+
+
+def fsdp2_stage(stage, ctx):
+    return fully_shard(stage, mesh=ctx.mesh["dp"])
 
 
 def train(model, ctx, *, width=8, steps=1, optimizer=None, input_grad=True):

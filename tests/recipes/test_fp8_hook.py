@@ -6,9 +6,9 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed._composable import replicate
-from torch.nn.parallel import DistributedDataParallel as DDP
 
 import gradparity as gp
+from kit.models import fp8_ddp as fp8
 
 FLOAT8 = torch.float8_e4m3fn
 
@@ -32,12 +32,6 @@ def average(grads_by_rank):
         return [weight.grad for weight in ddp.module.weights]
 
     return gp.run_on_ranks(on_rank, world_size=len(grads_by_rank))
-
-
-def fp8(model, state=None, **options):
-    ddp = DDP(model, **options)
-    ddp.register_comm_hook(state, gp.fp8_compress_hook)
-    return ddp
 
 
 def mlp():

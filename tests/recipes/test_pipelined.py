@@ -10,6 +10,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.pipelining import Schedule1F1B
 
 import gradparity as gp
+from kit.checks import failure
+from kit.models import ddp_stage, fsdp2_stage
 
 STAGES = [["embed", "blocks.0"], ["blocks.1", "head"]]
 
@@ -111,12 +113,32 @@ def test_inferred_shapes_follow_a_wrapper_that_changes_the_dtype():
     check(wrapper, mesh={"dp": 2, "pp": 2}, precision=torch.bfloat16)
 
 
+@pytest.mark.parametrize("wrapper", [None, ddp_stage, fsdp2_stage])
+def test_the_gradients_of_weights_tied_across_stages_are_summed(wrapper):
+    check(pipelined(wrapper), partial(Model, tied=True), mesh={"dp": 1 + bool(wrapper), "pp": 2})
+
+
 @pytest.mark.cpu_only
-def test_weights_tied_across_stages_are_caught():
-    with pytest.raises(gp.ParityError) as caught:
-        check(pipelined(), partial(Model, tied=True))
-    first = caught.value.report.findings[0]
+def test_tied_weights_whose_gradients_are_not_summed_are_caught():
+    def forget_the_tie(model, ctx):
+        model.head.weight = nn.Parameter(model.embed.weight.detach().clone())
+        return pipelined()(model, ctx)
+
+    first = failure(check, forget_the_tie, partial(Model, tied=True)).findings[0]
     assert (first.stage, first.name) == ("grad", "embed.weight")
+
+
+@pytest.mark.parametrize("schedule", ["ZBVZeroBubble", "DualPipeV"])
+@pytest.mark.parametrize("tied", [False, True])
+def test_a_v_shaped_schedule_has_the_first_and_the_last_stage_on_one_rank(schedule, tied):
+    stages = [["embed"], ["blocks.0"], ["blocks.1"], ["head"]]
+
+    def wrap(model, ctx):
+        setup = pipelined(stages=stages, schedule=schedule)(model, ctx)
+        assert [hasattr(stage, "blocks") for stage in setup.model] == [bool(ctx.rank)] * 2
+        return setup
+
+    check(wrap, partial(Model, tied=tied))
 
 
 @pytest.mark.parametrize(
@@ -125,7 +147,6 @@ def test_weights_tied_across_stages_are_caught():
         ({"micro_batches": 0}, "at least 1"),
         ({"checkpoint": "sometimes"}, "except_last"),
         ({"schedule": "GPope"}, "GPipe"),
-        ({"schedule": "ZBVZeroBubble"}, "in a V"),
         ({"schedule": nn.Linear}, "schedule class"),
         ({"stages": [["embed"], []]}, "names of each stage"),
         ({"stages": [1, 2]}, "names of each stage"),
@@ -144,6 +165,7 @@ def test_bad_arguments_fail_before_any_rank_starts(options, message):
     [
         ({}, {"mesh": {"dp": 2}}, "needs a 'pp' axis"),
         ({}, {"mesh": {"pp": 3}}, "2 stages do not fit"),
+        ({"schedule": "ZBVZeroBubble"}, {}, "Give 2 stages for each rank"),
         ({"stages": None}, {}, "Only an nn.Sequential"),
         ({"stages": [["embed"], ["blocks.2"]]}, {}, "'blocks.2', which is no submodule"),
         ({"stages": [["embed"], ["head"]]}, {}, "No stage holds blocks.0.0.weight"),

@@ -52,11 +52,6 @@ def schedule_class(schedule: str | type) -> type:
         schedule = schedules.get_schedule_class(schedule)
     if not isinstance(schedule, type) or not issubclass(schedule, schedules._PipelineSchedule):
         raise TypeError(f"schedule must be a schedule class or a name like '1F1B': {schedule!r}.")
-    if issubclass(schedule, schedules.ScheduleZBVZeroBubble | schedules.ScheduleDualPipeV):
-        raise ValueError(
-            f"{schedule.__name__} places stages in a V, which pipelined() does not. Run it in "
-            "Setup(forward_backward=...)."
-        )
     return schedule
 
 
@@ -64,6 +59,12 @@ def runs_one_stage(schedule: type) -> bool:
     from torch.distributed.pipelining.schedules import PipelineScheduleSingle
 
     return issubclass(schedule, PipelineScheduleSingle)
+
+
+def places_stages_in_a_v(schedule: type) -> bool:
+    from torch.distributed.pipelining.schedules import ScheduleDualPipeV, ScheduleZBVZeroBubble
+
+    return issubclass(schedule, ScheduleZBVZeroBubble | ScheduleDualPipeV)
 
 
 def stage_class(before_forward: Callable[[int], None]) -> type:

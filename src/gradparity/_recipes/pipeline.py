@@ -6,19 +6,22 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from gradparity._mesh import Context, call_with_context, require_count
 from gradparity._options import Setup, require_callable
 from gradparity._recipes import compat
-from gradparity._shards.compat import children
-from gradparity._wording import some
+from gradparity._shards.compat import children, is_dtensor
+from gradparity._wording import counted, some
 
 _AXIS = "pp"
 _CHECKPOINTS = ("never", "always", "except_last")
 
 Boundary = tuple[Tensor, ...]
+_Holders = dict[int, tuple[int, str]]
+"""For each `pp` rank that has a weight: a stage that holds it, and its name there."""
 
 
 def pipelined(
@@ -35,13 +38,15 @@ def pipelined(
 
     A batch is `(*inputs, target)`. Give `check_parity` a `loss_fn` that applies `criterion` to the
     whole model, and `accumulate=micro_batches` if the result depends on how the batch is cut.
+    The gradients of a weight that stages on several ranks share are summed after each pass.
 
     Args:
         wrapper: `(stage)` or `(stage, ctx)`: wraps each stage, as in DDP or `fully_shard`.
         criterion: `(output, target)`, returning the mean loss of a micro-batch.
         micro_batches: How many equal parts each data rank's batch is cut into.
         stages: For each stage, the names of the submodules that it runs in turn. An
-            `nn.Sequential` is split evenly by default. Stage `i` runs on `pp` rank `i % size`.
+            `nn.Sequential` is split evenly by default. Stage `i` runs on `pp` rank `i % size`,
+            but a V-shaped schedule goes down the ranks and back up.
         schedule: A schedule class, or its name, such as `"1F1B"` or `"Interleaved1F1B"`.
         checkpoint: In which micro-batches a stage drops its activations and recomputes them.
         infer_shapes: Lets torch find what passes between the stages, for wrappers that change
@@ -118,7 +123,13 @@ class _Pipeline:
         stages = _split_model(model, _stage_names(plan, model, self._group.size()))
         self._count = len(stages)
         self._plain = [] if plan.infer_shapes else copy.deepcopy(stages)
-        own = range(self._group.rank(), len(stages), self._group.size())
+        ranks = _stage_ranks(plan.schedule, len(stages), self._group.size())
+        self._tied = _tied_across_ranks(stages, ranks)
+        held = [(r, param) for r, s in zip(ranks, stages, strict=True) for param in s.parameters()]
+        # torch divides each stage's gradients by the micro-batches, and so a weight that two
+        # stages of one rank share twice. Then the loss is divided instead.
+        self._divides_loss = len({(rank, id(param)) for rank, param in held}) < len(held)
+        own = [index for index, rank in enumerate(ranks) if rank == self._group.rank()]
         self._stages = {index: stages[index] for index in own}
         self._wrapped = {index: self._wrap(stages[index]) for index in own}
         first, *others = self._wrapped.values()
@@ -135,7 +146,33 @@ class _Pipeline:
             target=target if self._count - 1 in self._stages else None,
             losses=losses,
         )
-        return torch.stack(losses).detach().mean() if losses else None
+        for holders in self._tied:
+            self._sum_tied(holders)
+        if not losses:
+            return None
+        stacked = torch.stack(losses).detach()
+        return stacked.sum() if self._divides_loss else stacked.mean()
+
+    def _sum_tied(self, holders: _Holders) -> None:
+        """Each holder adds the same terms in the same order, and so ends with the same bits."""
+        here = self._group.rank()
+        if here not in holders:
+            return
+        index, name = holders[here]
+        param = self._stages[index].get_parameter(name)
+        if param.grad is None:
+            param.grad = torch.zeros_like(param)
+        grad: Any = param.grad
+        own = grad.to_local() if is_dtensor(grad) else grad
+        terms = {rank: own.clone(memory_format=torch.contiguous_format) for rank in sorted(holders)}
+        exchanges = [
+            dist.P2POp(exchange, terms[source], group=self._group, group_peer=peer)
+            for peer in holders.keys() - {here}
+            for exchange, source in ((dist.isend, here), (dist.irecv, peer))
+        ]
+        for work in dist.batch_isend_irecv(exchanges):
+            work.wait()
+        own.copy_(torch.stack(list(terms.values())).sum(0))
 
     def _wrap(self, stage: Stage) -> nn.Module:
         wrapper = self._plan.wrapper
@@ -164,7 +201,13 @@ class _Pipeline:
         self._plain = []
         stages = [self._build_stage(index, boundaries[index : index + 2]) for index in self._stages]
         given = stages[0] if compat.runs_one_stage(plan.schedule) else stages
-        return plan.schedule(given, plan.micro_batches, loss_fn=plan.criterion)
+        if not self._divides_loss:
+            return plan.schedule(given, plan.micro_batches, loss_fn=plan.criterion)
+
+        def share_of_loss(output: Any, target: Tensor) -> Tensor:
+            return plan.criterion(output, target) / plan.micro_batches
+
+        return plan.schedule(given, plan.micro_batches, loss_fn=share_of_loss, scale_grads=False)
 
     def _build_stage(self, index: int, boundaries: Sequence[Boundary]) -> Any:
         def before_forward(micro_batch: int) -> None:
@@ -185,12 +228,28 @@ def _pipeline_group(ctx: Context) -> Any:
 def _stage_names(plan: _Plan, model: nn.Module, ranks: int) -> list[list[str]]:
     is_single = compat.runs_one_stage(plan.schedule)
     names = plan.names or _even_split(model, ranks if is_single else 2 * ranks)
-    if len(names) % ranks or (is_single and len(names) != ranks):
+    each = 1 if is_single else 2 if compat.places_stages_in_a_v(plan.schedule) else None
+    if len(names) % ranks or (each and len(names) != each * ranks):
         raise ValueError(
             f"{len(names)} stages do not fit {plan.schedule.__name__} on {ranks} 'pp' ranks. "
-            f"Give {'one stage' if is_single else 'the same number of stages'} for each rank."
+            f"Give {counted(each, 'stage') if each else 'the same number of stages'} for each rank."
         )
     return names
+
+
+def _stage_ranks(schedule: type, stages: int, ranks: int) -> list[int]:
+    if compat.places_stages_in_a_v(schedule):
+        return [*range(ranks), *reversed(range(ranks))]
+    return [index % ranks for index in range(stages)]
+
+
+def _tied_across_ranks(stages: Sequence[Stage], ranks: Sequence[int]) -> list[_Holders]:
+    holders: dict[nn.Parameter, _Holders] = {}
+    for index, stage in enumerate(stages):
+        for name, param in stage.named_parameters():
+            if param.requires_grad:
+                holders.setdefault(param, {}).setdefault(ranks[index], (index, name))
+    return [by_rank for by_rank in holders.values() if len(by_rank) > 1]
 
 
 def _read_batch(batch: Any, micro_batches: int) -> Sequence[Tensor]:
