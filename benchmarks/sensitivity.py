@@ -7,6 +7,7 @@ import argparse
 import warnings
 from functools import partial
 
+import common  # noqa: F401
 import torch
 
 import gradparity as gp

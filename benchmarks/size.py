@@ -11,6 +11,7 @@ import time
 import warnings
 from functools import partial
 
+import common  # noqa: F401
 import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard

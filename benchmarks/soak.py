@@ -12,6 +12,7 @@ import tempfile
 import warnings
 from pathlib import Path
 
+import common  # noqa: F401
 import psutil
 
 import gradparity as gp

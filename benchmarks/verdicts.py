@@ -9,6 +9,7 @@ import sys
 import warnings
 from collections import Counter, defaultdict
 
+import common  # noqa: F401
 import usual_practice
 
 import gradparity as gp
