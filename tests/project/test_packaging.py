@@ -70,9 +70,9 @@ def test_the_declared_dependencies_are_those_that_are_used():
 
 def test_private_modules_of_torch_are_imported_in_compat_alone():
     """ruff does the same for private attributes."""
-    folders = {
-        file.parent.name
+    places = {
+        file.parent.name if file.parent.name == "compat" else file.stem.lstrip("_")
         for file in SOURCES
         if any(name.startswith("torch.") and "._" in name for name in imports(file))
     }
-    assert folders == {"compat"}
+    assert places == {"compat"}

@@ -13,7 +13,13 @@ pytestmark = pytest.mark.cpu_only  # they need the network
 @pytest.fixture
 def example(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "examples")
-    return importlib.import_module("planted_fault")
+    example = importlib.import_module("planted_fault")
+    model = importlib.import_module("fsdp2_distilgpt2")
+    try:
+        model.build(), model.batches()
+    except OSError as error:
+        pytest.skip(f"{model.NAME} is not in the cache and cannot be downloaded: {error}")
+    return example
 
 
 def test_distilgpt2_passes_under_fsdp2(example):

@@ -8,11 +8,12 @@ from torch import nn
 from torch.distributed._composable import replicate
 from torch.distributed._composable.replicate_with_fsdp import replicate as replicate_with_fsdp
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import gradparity as gp
+from catalogue.parallel import DP_TP, tensor_parallel
+from kit.checks import failure
 
 BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 
@@ -40,9 +41,7 @@ def check(wrapper, build=Net, width=16, set_to_none=True, **rest):
 
 
 def first_finding(*args, **options):
-    with pytest.raises(gp.ParityError) as caught:
-        check(*args, **options)
-    first = caught.value.report.findings[0]
+    first = failure(check, *args, **options).findings[0]
     return first.stage, first.cause
 
 
@@ -140,18 +139,8 @@ def test_inductor_launches_three_buckets_before_it_waits(fusion, gradients):
     gp.assert_launches_before_waits(events)
 
 
-def tensor_parallel(model, ctx):
-    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
-    for half in (model.first, model.second):
-        parallelize_module(half, ctx.mesh["tp"], plan)
-    return model
-
-
 def data_and_tensor_parallel(model, ctx):
     return replicate_with_fsdp(tensor_parallel(model, ctx), mesh=ctx.mesh["dp"])
-
-
-DP_TP = {"dp": 2, "tp": 2}
 
 
 @pytest.mark.parametrize("backend", [None, *BACKENDS])

@@ -12,15 +12,15 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torchao.float8 import (
-    Float8LinearConfig,
-    convert_to_float8_training,
     precompute_float8_dynamic_scale_for_fsdp,
 )
 from torchao.float8.fsdp_utils import WeightWithDynamicFloat8CastTensor
 
 import gradparity as gp
+from catalogue.entries import ADAM
+from catalogue.parallel import float8
+from kit.checks import failure
 
-ADAM = partial(torch.optim.Adam, lr=1e-2)
 VOCABULARY = 32
 
 
@@ -61,14 +61,8 @@ def vectors(step, rank):
     return torch.randn(16, 32)
 
 
-def float8(model, ctx, all_gather=False):
-    emulate = ctx.device.type == "cpu"
-    config = Float8LinearConfig(emulate=emulate, enable_fsdp_float8_all_gather=all_gather)
-    return convert_to_float8_training(model, config=config)
-
-
 def float8_fsdp2(model, ctx, *, all_gather=True, units=Block, **options):
-    model = float8(model, ctx, all_gather)
+    model = float8(model, all_gather)
     options.setdefault("mesh", ctx.mesh)
     for unit in [module for module in model.modules() if isinstance(module, units)]:
         fully_shard(unit, **options)
@@ -88,8 +82,8 @@ def check(wrapper, build=Transformer, inputs=tokens, **options):
 def check_compiled(wrapper, blocks, backend, *args):
     """Inductor fuses roundings away, so the reference is compiled in the same way."""
 
-    def compiled_alike(model, ctx):
-        for module in float8(model, ctx).modules():
+    def compiled_alike(model):
+        for module in float8(model).modules():
             if isinstance(module, blocks):
                 module.compile(backend=backend, fullgraph=True)
 
@@ -99,9 +93,7 @@ def check_compiled(wrapper, blocks, backend, *args):
 
 
 def first_finding(*args, **options):
-    with pytest.raises(gp.ParityError) as caught:
-        check(*args, **options)
-    return caught.value.report.findings[0]
+    return failure(check, *args, **options).findings[0]
 
 
 WRAPPERS = {

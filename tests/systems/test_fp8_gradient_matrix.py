@@ -6,21 +6,16 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 import gradparity as gp
+from kit.checks import failure
+from kit.models import fp8_ddp
 
 FLOAT8 = torch.float8_e4m3fn
 
 
 def build_model():
     return nn.Sequential(nn.Linear(64, 129), nn.GELU(), nn.Linear(129, 64))
-
-
-def fp8_ddp(model, state=None):
-    ddp = DistributedDataParallel(model)
-    ddp.register_comm_hook(state, gp.fp8_compress_hook)
-    return ddp
 
 
 def check(wrapper, precision=FLOAT8, **options):
@@ -32,9 +27,7 @@ def check(wrapper, precision=FLOAT8, **options):
 
 
 def first_finding(*args, **options):
-    with pytest.raises(gp.ParityError) as caught:
-        check(*args, **options)
-    return caught.value.report.findings[0]
+    return failure(check, *args, **options).findings[0]
 
 
 @pytest.mark.parametrize("world_size", [2, 3, 4])

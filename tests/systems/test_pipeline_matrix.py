@@ -6,11 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.fsdp import fully_shard
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import gradparity as gp
+from kit.checks import failure, verdict
+from kit.models import ddp_stage as ddp
+from kit.models import fsdp2_stage as fsdp2
 
 # Later versions infer shapes with a forward and a backward that DDP takes for a step.
 INFERS_SHAPES_UNSEEN = torch.__version__ < "2.12"
@@ -30,14 +31,6 @@ def build_model(**options):
     return nn.Sequential(*(Block(**options) for _ in range(4)))
 
 
-def ddp(stage, ctx, **options):
-    return DistributedDataParallel(stage, process_group=ctx.mesh.get_group("dp"), **options)
-
-
-def fsdp2(stage, ctx):
-    return fully_shard(stage, mesh=ctx.mesh["dp"])
-
-
 def check(wrapper, build=build_model, **options):
     return gp.check_parity(
         build,
@@ -51,10 +44,7 @@ def check(wrapper, build=build_model, **options):
 
 
 def first_finding(*args, **options):
-    with pytest.raises(gp.ParityError) as caught:
-        check(*args, **options)
-    first = caught.value.report.findings[0]
-    return first.stage, first.name, first.cause
+    return verdict(failure(check, *args, **options))
 
 
 @pytest.mark.parametrize("checkpointing", ["never", "always", "except_last"])
@@ -73,7 +63,8 @@ def test_find_unused_parameters(schedule):
 
 
 @pytest.mark.parametrize(
-    ("wrapper", "schedule"), [(ddp, "Interleaved1F1B"), (fsdp2, "InterleavedZeroBubble")]
+    ("wrapper", "schedule"),
+    [(ddp, "Interleaved1F1B"), (fsdp2, "InterleavedZeroBubble"), (fsdp2, "ZBVZeroBubble")],
 )
 def test_two_stages_on_each_rank(wrapper, schedule):
     check(wrapper, schedule=schedule)
