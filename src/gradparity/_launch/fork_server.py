@@ -27,6 +27,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import IO, Any, NamedTuple, NoReturn
 
+from gradparity._launch.huge_pages import HugePages
 from gradparity._launch.processes import (
     CHILD_MODULE,
     PATIENCE,
@@ -154,6 +155,7 @@ class _Server:
     def __init__(self, control: socket.socket, caller: int) -> None:
         self._control: socket.socket | None = control
         self._caller = caller
+        self._huge_pages = HugePages()
         self._children: dict[socket.socket, _Child] = {}
         self._unsafe_import: str | None = None
         self._exits, self._exit_signal = socket.socketpair()
@@ -190,6 +192,8 @@ class _Server:
         with selectors.PollSelector() as selector:
             for each in self._sockets():
                 selector.register(each, selectors.EVENT_READ)
+            while not selector.select(0) and self._huge_pages.step():
+                pass
             return [key.fileobj for key, _ in selector.select(_CALLER_POLL_SECONDS)]
 
     def _accept(self, control: socket.socket) -> None:
