@@ -59,6 +59,9 @@ class Layout:
         """The position along the other axes. Ranks that share it differ only in their data."""
         return self._position(rank, [axis for axis in self.axes if axis not in self.data_axes])
 
+    def along(self, axis: str, rank: int) -> int:
+        return self._position(rank, [axis])
+
     def _position(self, rank: int, along: Sequence[str]) -> int:
         position, stride = 0, self.world_size
         for axis, size in self.axes.items():

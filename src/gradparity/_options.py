@@ -18,6 +18,19 @@ HEALTH_CHECKS = (
     "no_movement",
     "too_noisy",
 )
+CAVEATS = (
+    "depends_on_split",
+    "shared_randomness",
+    "repeated_randomness",
+    "repeated_data",
+    "nothing_distributed",
+    "blunt_update",
+    "skipped_steps",
+    "unseen_gradients",
+    "unseen_loss",
+    "equal_shards",
+)
+_BATCHES = ("auto", "per_rank", "global", "across_ranks")
 
 
 @dataclass(frozen=True)
@@ -57,7 +70,9 @@ class Reference:
     """How the plain model is run.
 
     `wrapper(model)` gives it the ranks' arithmetic, such as float8 layers. `batch="per_rank"`
-    replays each data rank's batch and averages; `"global"` runs once on the joined batch.
+    replays each data rank's batch and averages, `"global"` runs once on the joined batch, and
+    `"across_ranks"` joins the ranks but not the micro-batches. `"auto"` accepts each of these, and
+    warns if one process would get another result than the ranks.
 
     `param_dtype` makes it a mixed-precision reference: forward and backward use a working copy of
     the master weights in that dtype (but for those that match `keep_dtype`), and the ranks'
@@ -65,7 +80,7 @@ class Reference:
     """
 
     wrapper: Callable[[Any], Any] | None = None
-    batch: Literal["per_rank", "global"] = "per_rank"
+    batch: Literal["auto", "per_rank", "global", "across_ranks"] = "auto"
     _: KW_ONLY
     param_dtype: torch.dtype | None = None
     reduce_dtype: torch.dtype | None = None
@@ -73,7 +88,7 @@ class Reference:
 
     def __post_init__(self) -> None:
         require_callable("Reference(wrapper=...)", self.wrapper, optional=True)
-        _require_choice("Reference(batch=...)", self.batch, ("per_rank", "global"))
+        _require_choice("Reference(batch=...)", self.batch, _BATCHES)
         _require_dtype("Reference(param_dtype=...)", self.param_dtype, float8=False)
         _require_dtype("Reference(reduce_dtype=...)", self.reduce_dtype, float8=False)
         _freeze_names(self, "keep_dtype")
@@ -131,7 +146,7 @@ class Options:
         for name in ("data_axes", "replicated_buffers", "waive"):
             _freeze_names(self, name)
         for name in self.waive:
-            _require_choice("Each name in Options(waive=...)", name, HEALTH_CHECKS)
+            _require_choice("Each name in Options(waive=...)", name, HEALTH_CHECKS + CAVEATS)
 
 
 def require_callable(argument: str, value: object, *, optional: bool = False) -> None:

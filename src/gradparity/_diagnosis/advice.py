@@ -65,6 +65,14 @@ ADVICE = {
         "The two sides decay it differently: check which parameter group it is in, since wrappers "
         "change the names and shapes that groups are chosen by."
     ),
+    "hyperparameter": (
+        "The two optimizers are set differently: check the parameter groups, the schedule, and "
+        "whatever builds or reloads the ranks' optimizer."
+    ),
+    "optimizer_state": (
+        "The ranks' optimizer has lost or changed its state: look for one that is built anew, a "
+        "step that is skipped or made twice, or a checkpoint that leaves the state out."
+    ),
     "unknown": (
         "No known pattern fits: compare what the two sides do in this stage, and remove one part "
         "of the set-up at a time."

@@ -1,35 +1,165 @@
-"""What the training step needs of torch's scalers, backends and pytrees."""
+"""Private names of torch that a training step needs: scalers, sync flags, autograd's graph."""
 
+import math
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch.amp.grad_scaler import GradScaler, OptState
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from gradparity._compat import is_instance, patched, uncompiled
+from gradparity._launch.compat import read_flags, write_flags
+from gradparity._shards.compat import is_dtensor, is_linear, plain_data
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+Dropout = nn.modules.dropout._DropoutNd
+_REPLICATE = "torch.distributed._composable.replicate"
 
 
-def has_unscaled(grad_scale: Callable[[], Any]) -> bool:
-    """Whether the `GradScaler` behind `grad_scale`, if there is one, has unscaled this step."""
-    cells = getattr(grad_scale, "__closure__", None) or ()
-    owners = [getattr(grad_scale, "__self__", None), *(cell.cell_contents for cell in cells)]
-    return any(
-        state["stage"] is OptState.UNSCALED
-        for owner in owners
-        if isinstance(owner, GradScaler) and owner.is_enabled()
-        for state in owner._per_optimizer_states.values()
-    )
+@contextmanager
+def on_unscale(notify: Callable[[], None]) -> Iterator[None]:
+    """Calls `notify` whenever any `GradScaler` divides gradients by its scale."""
+
+    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        def unscale(*args: Any, **kwargs: Any) -> Any:
+            notify()
+            return original(*args, **kwargs)
+
+        return unscale
+
+    kinds = [GradScaler]
+    with ExitStack() as stack:
+        for kind in kinds:
+            kinds += kind.__subclasses__()
+            if "_unscale_grads_" in vars(kind):
+                stack.enter_context(patched(kind, "_unscale_grads_", wrap))
+        yield
+
+
+@contextmanager
+def without_sync(model: nn.Module) -> Iterator[None]:
+    """Turns gradient synchronisation off, whichever wrapper does it, and then back to what it was."""
+    with ExitStack() as stack:
+        for module in _outermost(model, "no_sync"):
+            stack.enter_context(module.no_sync())
+        for module in _outermost(model, "set_requires_gradient_sync"):
+            flags = list(_sync_flags(module))
+            for owner, name in flags:
+                stack.callback(setattr, owner, name, getattr(owner, name))
+            if not flags:  # a wrapper of the user's own, whose flag cannot be read
+                stack.callback(module.set_requires_gradient_sync, True)
+            module.set_requires_gradient_sync(False)
+        yield
+
+
+def _outermost(module: nn.Module, method: str) -> Iterator[Any]:
+    # Asked of the class, since wrappers forward attributes to what they wrap.
+    if hasattr(type(module), method):
+        yield module
+    else:
+        for child in module.children():
+            yield from _outermost(child, method)
+
+
+def _sync_flags(model: Any) -> Iterator[tuple[object, str]]:
+    for module in model.modules():
+        if is_instance(module, _REPLICATE, "DDP"):
+            yield sys.modules[_REPLICATE].replicate.state(module), "_no_sync"
+        elif is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
+            state = module._get_fsdp_state()
+            groups = getattr(state, "_fsdp_param_groups", None)  # one group in torch 2.11
+            for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
+                yield from ((group, "reduce_grads"), (group, "all_reduce_grads"))
+
+
+def write_count(tensor: Tensor) -> int:
+    """Rises with each change in place."""
+    return tensor._version + plain_data(tensor)._version
+
+
+def unfinished_reduction(loss: Any) -> tuple[tuple[int, ...], float] | None:
+    """The ranks and the order of the norm or extreme that a DTensor loss has yet to take."""
+    if not is_dtensor(loss):
+        return None
+    partials = [(dim, p) for dim, p in enumerate(loss.placements) if p.is_partial()]
+    if len(partials) != 1 or is_linear(partials[0][1]):
+        return None
+    dim, partial = partials[0]
+    extremes = {"max": math.inf, "min": -math.inf}
+    order = extremes.get(partial.reduce_op) or getattr(partial, "norm_type", None)
+    if order is None:
+        return None
+    ranks = torch.distributed.get_process_group_ranks(loss.device_mesh.get_group(dim))
+    return tuple(ranks), float(order)
+
+
+def compiled_graphs() -> int:
+    """How many graphs this process has compiled, forward or backward."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    if utils is None:
+        return 0
+    counters = utils.counters
+    return int(counters["stats"]["unique_graphs"] + counters["compiled_autograd"]["captures"])
 
 
 @contextmanager
 def tf32(enabled: bool) -> Iterator[None]:
     """Turns TF32 on or off for CUDA's matmuls, convolutions and recurrent layers."""
+    before = read_flags()
     backends: Any = torch.backends
-    switches = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
-    before = [switch.fp32_precision for switch in switches]
     try:
-        for switch in switches:
+        # Through the older switches too: their getters raise once the newer ones contradict them.
+        backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = enabled
+        for switch in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
             switch.fp32_precision = "tf32" if enabled else "ieee"
         yield
     finally:
-        for switch, value in zip(switches, before, strict=True):
-            switch.fp32_precision = value
+        write_flags(before)
+
+
+def graph_nodes(loss: Tensor) -> set[Any]:
+    """All that backward will pass through."""
+    seen: set[Any] = set()
+    waiting: list[Any] = [loss.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting.extend(parent for parent, _ in node.next_functions)
+    return seen
+
+
+def output_dtypes(node: Any) -> set[torch.dtype]:
+    return {metadata.dtype for metadata in node._input_metadata}
+
+
+class ShiftedLogSoftmax(TorchDispatchMode):
+    """Gives each log-softmax the error that one rounding of its sum would.
+
+    That sum is at least 1, so the error is absolute. Near a loss of zero it is all the noise there
+    is, and no perturbation of the weights shows it.
+    """
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if op is torch.ops.aten._log_softmax.default:
+            result -= torch.finfo(torch.promote_types(result.dtype, torch.float32)).eps
+        return result
+
+
+@contextmanager
+def before_step(optimizer: Any, notify: Callable[[Any], None]) -> Iterator[None]:
+    """Calls `notify(optimizer)` as it steps, if it is one that has torch's hooks."""
+    if not hasattr(optimizer, "_optimizer_step_pre_hooks"):
+        yield
+        return
+
+    def hook(stepping: Any, *arguments: Any) -> None:
+        notify(stepping)
+
+    with optimizer.register_step_pre_hook(uncompiled(hook)):
+        yield

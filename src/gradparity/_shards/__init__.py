@@ -1,1 +1,1 @@
-"""How wrapped and sharded models map to plain named tensors."""
+"""Which part of which plain tensor a rank holds."""

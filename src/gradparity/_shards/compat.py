@@ -1,4 +1,8 @@
-"""Recognises torch's module wrappers without importing the packages that define them."""
+"""Private names of torch behind wrappers, DTensors and flat parameters. Nothing here communicates.
+
+Wrappers are recognised without importing the packages that define them.
+"""
+
 
 import sys
 from collections.abc import Iterator
@@ -13,6 +17,15 @@ from gradparity._compat import is_instance
 
 # The attributes under which compile, FSDP1 and activation checkpointing keep what they wrap.
 WRAPPER_SEGMENTS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+
+
+_WRAPPERS = (
+    ("DDP", "torch.nn.parallel", "DistributedDataParallel"),
+    ("replicate", "torch.distributed._composable.replicate", "DDP"),
+    ("replicate", "torch.distributed._composable.replicate_with_fsdp", "ReplicateModule"),
+    ("FSDP1", "torch.distributed.fsdp", "FullyShardedDataParallel"),
+    ("FSDP2", "torch.distributed.fsdp", "FSDPModule"),
+)
 
 
 def is_wrapper_edge(parent: nn.Module, child: str) -> bool:
@@ -48,14 +61,44 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
     return buffer not in module._non_persistent_buffers_set
 
 
-def broadcasts_buffers(model: nn.Module) -> bool:
-    """Whether each synchronised forward starts by copying rank 0's buffers to the other ranks."""
+def broadcast_buffers(model: nn.Module) -> dict[int, int]:
+    """By id, the buffers that DDP overwrites before a forward, and the rank that they come from."""
+    sources = {}
     for module in model.modules():
         ddp = module if isinstance(module, DistributedDataParallel) else _replicate_ddp(module)
-        if ddp is not None:
-            renamed = hasattr(ddp, "forward_sync_buffers")  # in torch 2.13
-            return bool(ddp.forward_sync_buffers if renamed else ddp.broadcast_buffers)
-    return False
+        if ddp is None:
+            continue
+        renamed = hasattr(ddp, "forward_sync_buffers")  # in torch 2.13
+        if ddp.forward_sync_buffers if renamed else ddp.broadcast_buffers:
+            source = torch.distributed.get_global_rank(ddp.process_group, 0)
+            for name, buffer in ddp.module.named_buffers():
+                if name not in ddp.parameters_to_ignore:
+                    sources[id(buffer)] = source
+    return sources
+
+
+
+
+def wrapper_of(module: nn.Module) -> str | None:
+    """The name of the wrapper of torch's that `module` is, or that was applied to it."""
+    return next((name for name, *kind in _WRAPPERS if is_instance(module, *kind)), None)
+
+
+def is_fsdp_unit(module: nn.Module) -> bool:
+    kinds = ("FSDPModule", "FullyShardedDataParallel")
+    return any(is_instance(module, "torch.distributed.fsdp", kind) for kind in kinds)
+
+
+def input_dtype(module: nn.Module, is_root: bool) -> torch.dtype | None:
+    """The dtype to which FSDP casts the floating inputs of this unit, if it does."""
+    unit: Any = module
+    if is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
+        policy = unit._get_fsdp_state()._mp_policy
+        casts = policy.cast_forward_inputs
+    else:
+        policy = unit.mixed_precision
+        casts = policy.cast_forward_inputs or (is_root and policy.cast_root_forward_inputs)
+    return policy.param_dtype if casts else None
 
 
 def _replicate_ddp(module: nn.Module) -> Any:
@@ -66,13 +109,6 @@ def _replicate_ddp(module: nn.Module) -> Any:
     return getattr(replicate.state(module), "_ddp", None)
 
 
-def compiled_graphs() -> int:
-    """How many graphs this process has compiled, forward or backward."""
-    utils = sys.modules.get("torch._dynamo.utils")
-    if utils is None:
-        return 0
-    counters = utils.counters
-    return int(counters["stats"]["unique_graphs"] + counters["compiled_autograd"]["captures"])
 
 
 FLAT_PARAM = "_flat_param"
@@ -95,6 +131,16 @@ def sharded_dim(placement: Any) -> tuple[int, int] | None:
     if not hasattr(placement, "dim"):
         return None
     return placement.dim, int(getattr(placement, "split_factor", 1))
+
+
+def is_linear(partial: Any) -> bool:
+    """Whether a partial placement is a sum or a mean. That of a norm calls itself a sum too."""
+    return partial.reduce_op in ("sum", "avg") and not hasattr(partial, "norm_type")
+
+
+def is_unquantized(tensor: Tensor) -> bool:
+    local = tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
+    return type(local) in (Tensor, nn.Parameter)
 
 
 def plain_data(tensor: Tensor) -> Tensor:
@@ -133,6 +179,9 @@ class FlatEntry:
     shape: tuple[int, ...]
     spec: Any
     span: tuple[int, int]
+    order: tuple[int, ...] | None
+    local: slice
+    """Where it lies in this rank's shard of the flat parameter."""
     trained: Tensor
     value: Tensor
     grad: Tensor | None
@@ -152,13 +201,22 @@ def _flat_entry(handle: Any, index: int) -> FlatEntry:
     info, shard = flat._param_infos[index], flat._shard_param_infos[index]
     count, start = shard.numel_in_shard or 0, shard.intra_param_start_idx or 0
     local = slice(shard.offset_in_shard or 0, (shard.offset_in_shard or 0) + count)
+    # FSDP1 flattens in the order of memory, which for channels_last is not that of the indices.
+    strides, order = flat._strides[index], None
+    if not flat._contiguities[index]:
+        order = tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
+
+    def flattened(tensor: Tensor) -> Tensor:
+        data = plain_data(tensor)
+        return (data.permute(order) if order and data.dim() > 1 else data).flatten()
+
     trained, value = flat, getattr(flat, "_local_shard", flat).detach()[local]
     if handle._use_orig_params:
         trained = flat._params[index]
         grad = trained.grad if count else None
         # A hook may have given the parameter new storage, which FSDP adopts at the next forward.
         if trained.numel() == count and trained.dtype == value.dtype:
-            value = plain_data(trained).flatten()
+            value = flattened(trained)
     else:
         grad = None if flat.grad is None else handle.sharded_grad[local]
     ties = [
@@ -171,19 +229,11 @@ def _flat_entry(handle: Any, index: int) -> FlatEntry:
         shape=tuple(flat._shapes[index]),
         spec=flat._param_extensions[index],
         span=(start, start + count),
+        order=order,
+        local=local,
         trained=trained,
         value=value,
-        grad=None if grad is None else plain_data(grad).flatten(),
+        grad=None if grad is None else flattened(grad),
     )
 
 
-def dtypes_in_graph(loss: Tensor) -> set[torch.dtype]:
-    """The dtypes of all the activations that backward will pass through."""
-    seen: set[Any] = set()
-    waiting: list[Any] = [loss.grad_fn]
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            seen.add(node)
-            waiting.extend(parent for parent, _ in node.next_functions)
-    return {metadata.dtype for node in seen for metadata in node._input_metadata}

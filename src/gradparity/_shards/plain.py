@@ -1,4 +1,8 @@
-"""The reference's tensors by name, and the plain attributes that its modules carry."""
+"""A model that lives whole in one process: its tensors by name, and the rest of its state."""
+
+import random
+from collections.abc import Callable
+from gradparity._compat import is_instance
 
 import copy
 from collections import deque
@@ -11,6 +15,7 @@ from torch import Tensor, nn
 
 from gradparity._shards import compat
 from gradparity._shards.compat import plain_data
+from gradparity._shards.assemble import INTEGERS, same_bits
 from gradparity._shards.names import Names, join
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
@@ -24,6 +29,7 @@ class PlainModel:
     def __init__(self, model: nn.Module, names: Names, device: torch.device) -> None:
         self.model, self.names, self.device = model, names, device
         self._modules = [(prefix, module) for _, prefix, module in names.walk(model)]
+        self.module_names = names.of_modules(model)
         self._unset = {
             join(prefix, leaf)
             for prefix, module in self._modules
@@ -39,6 +45,19 @@ class PlainModel:
                 name = join(prefix, leaf)
                 self.first_names[name] = seen.setdefault(id(param), name)
                 self.params.setdefault(self.first_names[name], param)
+
+    def modules(self) -> list[nn.Module]:
+        """In the order of `attributes()`."""
+        return [module for _, module in self._modules]
+
+    def checksums(self) -> dict[str, Tensor]:
+        """Cheap enough to take around a pass, to see whether it writes to a parameter."""
+        sums = {}
+        for name, values in self.values().items():
+            real = torch.view_as_real(values) if values.is_complex() else values
+            bits = real.view(INTEGERS[real.itemsize])
+            sums[name] = bits.sum(dtype=bits.dtype)
+        return sums
 
     def values(self) -> dict[str, Tensor]:
         """The parameters' own memory: writing to it changes the model."""
@@ -102,14 +121,29 @@ class PlainModel:
             own.update(_own_attributes(saved))
 
     @contextmanager
+    def keeping_grads(self) -> Iterator[None]:
+        """Sets the gradients aside for the length of the block."""
+        params = self.params.values()
+        grads = [param.grad for param in params]
+        for param in params:
+            param.grad = None
+        try:
+            yield
+        finally:
+            for param, grad in zip(params, grads, strict=True):
+                param.grad = grad
+
+    @contextmanager
     def keeping_state(self) -> Iterator[None]:
-        """Undoes what the block does to buffers and attributes."""
+        """Undoes what the block does to buffers, attributes and the modules' own generators."""
         buffers, attributes = self.buffers(), self.attributes()
+        generators = generator_states(self.model, self.names)
         try:
             yield
         finally:
             self.load_buffers(buffers)
             self.load_attributes(attributes)
+            load_generator_states(self.model, self.names, generators)
 
 
 def with_changes(attributes: Attributes, before: Attributes, after: Attributes) -> Attributes:
@@ -123,8 +157,6 @@ def with_changes(attributes: Attributes, before: Attributes, after: Attributes) 
 def _is_unchanged(old: Any, new: Any) -> bool:
     if old is new or type(old) is not type(new):
         return old is new
-    if isinstance(old, torch.Generator):
-        return torch.equal(old.get_state(), new.get_state())
     if isinstance(old, Tensor):
         return old.device == new.device and torch.equal(old, new)
     if isinstance(old, dict):
@@ -142,8 +174,6 @@ def _detached(value: Any) -> Any:
     """A copy of what a forward can change in place. Modules and parameters stay themselves."""
     if isinstance(value, Tensor):
         return value if isinstance(value, nn.Parameter) or value.requires_grad else value.clone()
-    if isinstance(value, torch.Generator):
-        return value.clone_state()
     if type(value) is list:
         return [_detached(item) for item in value]
     if type(value) is dict:
@@ -159,3 +189,78 @@ def materialize(model: nn.Module, device: torch.device) -> None:
             if isinstance(tensor, nn.Parameter):
                 real = nn.Parameter(real, tensor.requires_grad)
             torch.utils.swap_tensors(tensor, real)
+
+
+
+def generator_states(model: nn.Module, names: Names) -> dict[str, Any]:
+    """The states of the random generators that modules keep as attributes, by name."""
+    return {name: read() for name, read, _ in _generators(model, names)}
+
+
+def load_generator_states(model: nn.Module, names: Names, states: Mapping[str, Any]) -> None:
+    if states:
+        for name, _, write in _generators(model, names):
+            if name in states:
+                write(states[name])
+
+
+def _generators(
+    model: nn.Module, names: Names
+) -> Iterator[tuple[str, Callable[[], Any], Callable[[Any], Any]]]:
+    for module, prefix in names.of_modules(model).items():
+        for leaf in vars(module).keys() - _BOOKKEEPING:
+            if accessors := _state_accessors(vars(module)[leaf]):
+                yield join(prefix, leaf), *accessors
+
+
+def _state_accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
+    if isinstance(value, torch.Generator):
+        # torch reads a state from the start of its storage, which a view need not be.
+        return value.get_state, lambda state: value.set_state(state.clone())
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return value.getstate, value.setstate
+    if is_instance(value, "numpy.random", "RandomState"):
+        return value.get_state, value.set_state
+    if is_instance(value, "numpy.random", "Generator"):
+        bits = value.bit_generator
+        return lambda: bits.state, lambda state: setattr(bits, "state", state)
+    return None
+
+
+@contextmanager
+def borrowing(model: nn.Module, device: torch.device | None) -> Iterator[None]:
+    """Lets the block move, wrap and train `model` on `device`, and puts it back afterwards.
+
+    A builder may hand out modules or tensors that the caller holds too, such as a backbone that
+    was loaded once, and nothing tells those from fresh ones.
+    """
+    modules = [(m, type(m), _with_own_containers(vars(m))) for m in model.modules()]
+    generators = generator_states(model, Names())
+    tensors = []
+    for tensor in (*model.parameters(), *model.buffers()):
+        if compat.is_unquantized(tensor) and not tensor.is_meta:
+            # What moves to the device leaves its old memory as it is.
+            values = tensor.detach().clone() if device in (None, tensor.device) else None
+            traits = tensor.grad, tensor.requires_grad, dict(vars(tensor))
+            tensors.append((tensor, tensor.data, values, traits))
+            tensor.grad = None
+    try:
+        yield
+    finally:
+        for module, kind, attributes in modules:
+            module.__class__ = kind
+            vars(module).clear()
+            vars(module).update(attributes)
+        load_generator_states(model, Names(), generators)
+        for tensor, data, values, (grad, requires_grad, attributes) in tensors:
+            tensor.grad, tensor.data = None, data
+            if values is not None and (data.is_sparse or not same_bits(data, values)):
+                data.copy_(values)
+            tensor.requires_grad_(requires_grad).grad = grad
+            vars(tensor).clear()
+            vars(tensor).update(attributes)
+
+
+def _with_own_containers(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    kinds = list | dict | set | deque
+    return {name: copy.copy(v) if isinstance(v, kinds) else v for name, v in attributes.items()}

@@ -1,35 +1,60 @@
-"""Reads a rank's own pieces of a wrapped model's tensors, under the reference's names."""
+"""Reads a rank's own shards of a wrapped model's tensors, under the reference's names."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from gradparity._options import Setup
 from gradparity._shards import compat
 from gradparity._shards.names import Names, join
-from gradparity._shards.pieces import piece_of, place
-from gradparity._shards.snapshot import ParamFacts, Piece, Pieces
+from gradparity._shards.shard import shard_of, place
+from gradparity._shards.shard import Shard, Shards
 
 
 @dataclass(frozen=True)
-class _Slot:
+class ParamFacts:
+    """`first_name` is the first of the names under which this rank holds the same parameter."""
+
+    first_name: str
+    requires_grad: bool
+    in_optimizer: bool
+
+
+@dataclass(frozen=True)
+class Slot:
     """One name of a parameter. Tied names share an `identity`; the optimizer holds `trained`."""
 
     identity: Hashable
     trained: Tensor
     flat: compat.FlatEntry | None = None
 
-    def value(self) -> Piece:
-        if self.flat is None:
-            return piece_of(self.trained)
-        return place(self.flat.value, self.flat.shape, self.flat.spec, self.flat.span)
+    def value(self) -> Shard:
+        return shard_of(self.trained) if self.flat is None else _of_flat(self.flat.value, self.flat)
 
-    def grad(self) -> Piece:
+    def grad(self) -> Shard:
         if self.flat is None:
-            return piece_of(self.trained.grad, like=self.trained)
-        return place(self.flat.grad, self.flat.shape, self.flat.spec, self.flat.span)
+            return shard_of(self.trained.grad, like=self.trained)
+        return _of_flat(self.flat.grad, self.flat)
+
+    def alongside(self, tensor: Tensor) -> Shard | None:
+        """Places a tensor that has one element for each of `trained`, such as a moment of Adam."""
+        if tensor.shape != self.trained.shape or not compat.is_unquantized(tensor):
+            return None
+        if self.flat is None:
+            return shard_of(tensor, like=self.trained)
+        data = compat.plain_data(tensor)
+        if data.numel() != self.flat.value.numel():
+            data = data[self.flat.local]
+        elif self.flat.order and data.dim() > 1:
+            data = data.permute(self.flat.order)
+        return _of_flat(data.flatten(), self.flat)
+
+
+def _of_flat(data: Tensor | None, entry: compat.FlatEntry) -> Shard:
+    return place(Shard(data, entry.shape, span=entry.span, order=entry.order), entry.spec)
 
 
 class ModelReader:
@@ -52,34 +77,51 @@ class ModelReader:
             for name, slot in self._at_setup.items()
         }
 
-    def params(self) -> Pieces:
-        pieces = {name: slot.value() for name, slot in self._slots().items()}
+    def params(self) -> Shards:
+        shards = {name: slot.value() for name, slot in self.slots().items()}
         if self._setup.read_params is None:
-            return pieces
+            return shards
         given = self._ask(self._setup.read_params, "read_params")
         if given is None:
             raise TypeError("Setup(read_params=...) returned None; return the named tensors.")
-        return _overlay(pieces, given)
+        return _overlay(shards, given)
 
-    def grads(self) -> Pieces | None:
+    def grads(self) -> Shards | None:
         """`None` if the set-up's own reader says that they cannot be seen."""
-        pieces = {name: slot.grad() for name, slot in self._slots().items()}
+        shards = {name: slot.grad() for name, slot in self.slots().items()}
         if self._setup.read_grads is None:
-            return pieces
+            return shards
         given = self._ask(self._setup.read_grads, "read_grads")
-        return None if given is None else _overlay(pieces, given)
+        return None if given is None else _overlay(shards, given)
 
-    def buffers(self) -> Pieces:
-        return {
-            self._names.of_tensor(join(prefix, name)): piece_of(buffer)
-            for _, prefix, module in self._names.walk(self._setup.model)
-            for name, buffer in compat.own_buffers(module).items()
-        }
+    def buffers(self) -> Shards:
+        return {name: shard_of(buffer) for name, buffer in self._buffers()}
+
+    def broadcast_buffers(self) -> dict[str, int]:
+        """The buffers that DDP overwrites before a forward, and the rank that each comes from."""
+        sources = compat.broadcast_buffers(self._setup.model)
+        return {name: sources[id(b)] for name, b in self._buffers() if id(b) in sources}
+
+    def wrappers(self) -> set[str]:
+        return set(filter(None, map(compat.wrapper_of, self._setup.model.modules())))
+
+    def units(self) -> dict[str, torch.dtype | None]:
+        """FSDP's units by name, each with the dtype that it casts its inputs to."""
+        units: dict[str, torch.dtype | None] = {}
+        for module, name in self._names.of_modules(self._setup.model).items():
+            if compat.is_fsdp_unit(module):
+                units[name] = compat.input_dtype(module, is_root=not units)
+        return units
+
+    def _buffers(self) -> Iterator[tuple[str, Tensor]]:
+        for _, prefix, module in self._names.walk(self._setup.model):
+            for name, buffer in compat.own_buffers(module).items():
+                yield self._names.of_tensor(join(prefix, name)), buffer
 
     def trained(self) -> list[Tensor]:
         return [slot.trained for slot in self._at_setup.values()]
 
-    def _slots(self) -> dict[str, _Slot]:
+    def slots(self) -> dict[str, Slot]:
         """Each parameter once, under its first name."""
         # DDP over tensor parallel unregisters its parameters, and FSDP2 may leave unsharded
         # stand-ins registered: in both cases the ones from set-up are those that train.
@@ -88,28 +130,28 @@ class ModelReader:
             was_sharded = name in slots and compat.is_dtensor(slots[name].trained)
             if not was_sharded or slot.trained.grad is not None:
                 slots[name] = slot
-        first: dict[Hashable, tuple[str, _Slot]] = {}
+        first: dict[Hashable, tuple[str, Slot]] = {}
         for name, slot in slots.items():
             first.setdefault(slot.identity, (name, slot))
         return dict(first.values())
 
-    def _live_slots(self) -> Iterator[tuple[str, _Slot]]:
-        managed: dict[nn.Module, dict[str, _Slot]] = {}
+    def _live_slots(self) -> Iterator[tuple[str, Slot]]:
+        managed: dict[nn.Module, dict[str, Slot]] = {}
         for _, prefix, module in self._names.walk(self._setup.model):
             for index, entry in enumerate(compat.flat_entries(module)):
                 for owner, name in entry.places:
-                    slot = _Slot((id(module), index), entry.trained, entry)
+                    slot = Slot((id(module), index), entry.trained, entry)
                     managed.setdefault(owner, {})[name] = slot
             own = compat.own_parameters(module)
-            slots = {name: _Slot(id(p), p) for name, p in own.items() if name != compat.FLAT_PARAM}
+            slots = {name: Slot(id(p), p) for name, p in own.items() if name != compat.FLAT_PARAM}
             for name, slot in (slots | managed.get(module, {})).items():
                 yield self._names.of_tensor(join(prefix, name)), slot
 
-    def _ask(self, read: Callable[[Any], Any], field: str) -> dict[str, Piece] | None:
+    def _ask(self, read: Callable[[Any], Any], field: str) -> dict[str, Shard] | None:
         given = read(self._setup.model)
         if given is None:
             return None
-        pieces = {}
+        shards = {}
         for path, tensor in given.items() if isinstance(given, Mapping) else given:
             if tensor is None:
                 continue
@@ -118,9 +160,9 @@ class ModelReader:
                     f"Setup({field}=...) must map names to tensors, but {path!r} is a "
                     f"{type(tensor).__name__}. Convert it to its real values."
                 )
-            pieces[self._names.of_path(path)] = piece_of(tensor)
-        return pieces
+            shards[self._names.of_path(path)] = shard_of(tensor)
+        return shards
 
 
-def _overlay(found: Pieces, given: Pieces) -> Pieces:
-    return {**{name: replace(piece, fallback=True) for name, piece in found.items()}, **given}
+def _overlay(found: Shards, given: Shards) -> Shards:
+    return {**{name: replace(shard, is_fallback=True) for name, shard in found.items()}, **given}

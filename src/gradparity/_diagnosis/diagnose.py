@@ -1,0 +1,153 @@
+"""Names the cause of each failure from evidence, or says that none fits. Runs only on failure."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from gradparity._findings import Finding
+from gradparity._shards.assemble import FullTensor
+from gradparity._diagnosis.failure import Failure, Evidence, make_failure
+from gradparity._tolerance.compare import Result
+from gradparity._tolerance.noise import Tensors
+from gradparity._diagnosis.patterns import from_values, if_small_and_scaled
+from gradparity._mesh import Layout
+import math
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from torch import Tensor
+from gradparity._findings import Finding
+from gradparity._shards.shard import take
+from gradparity._diagnosis.failure import Failure, Evidence, Mistake
+from gradparity._tolerance.distance import measure, sketch
+from gradparity._tolerance.noise import Tensors
+from gradparity._tolerance.compare import FEW_ELEMENTS, MARGIN
+from gradparity._mesh import Layout
+from gradparity._wording import name_ranks
+
+
+def diagnose(
+    stage: str,
+    step: int,
+    failed: Sequence[Result],
+    actual: Mapping[str, FullTensor],
+    expected: Tensors,
+    evidence: Evidence,
+) -> list[Finding]:
+    def failures(causes: Iterable[str]) -> Iterator[Failure]:
+        """Builds each case anew, so that only one failing tensor is in memory at a time."""
+        for result in failed:
+            if not result.problem and found[result.name].cause in causes:
+                yield make_failure(result, actual.get(result.name), expected[result.name], evidence)
+
+    found = {r.name: _unexplained(stage, step, r, actual.get(r.name), evidence.layout) for r in failed}
+    for failure in failures({"unknown"}):
+        found[failure.result.name] = from_values(found[failure.result.name], failure, evidence)
+    open_causes = {"unknown", "localized", "replicas_differ", "scaled"}
+    if any(could_be_local(failure) for failure in failures(open_causes)):
+        for dp_rank, own in enumerate(evidence.own_gradients()):
+            for failure in failures({*open_causes, "not_reduced"}):
+                name = failure.result.name
+                found[name] = if_not_reduced(found[name], failure, dp_rank, own, evidence.layout)
+    for mistake in evidence.mistakes() if any(failures({"unknown", "localized"})) else ():
+        for failure in failures({"unknown", "localized"}):
+            if is_reproduced(failure, mistake):
+                name = failure.result.name
+                found[name] = replace(found[name], cause=mistake.cause, detail=mistake.detail)
+    for name, detail in lower_precision(lambda: failures({"unknown", "localized"}), evidence).items():
+        found[name] = replace(found[name], cause="precision", detail=detail)
+    shared = [*evidence.factors, *(f.factor for f in found.values() if f.factor is not None)]
+    for failure in failures({"unknown"}):
+        found[failure.result.name] = if_small_and_scaled(found[failure.result.name], failure, shared, evidence)
+    return list(found.values())
+
+
+def _unexplained(
+    stage: str, step: int, result: Result, full: FullTensor | None, layout: Layout
+) -> Finding:
+    ranks = full.ranks if full else tuple(range(layout.world_size))
+    if full and full.replicas:
+        ranks = full.replicas[result.replica].ranks or ranks
+    error, tolerance = result.verdict.error, result.verdict.tolerance
+    return Finding(
+        stage, step, result.name, ranks, error, tolerance, "unknown", None, result.problem
+    )
+
+
+# Rounding the same values in the same way gives the same error, not merely one of its size.
+_SAME_ROUNDING = 0.3
+_LARGEST_ROUNDING = 0.5
+
+
+def could_be_local(failure: Failure) -> bool:
+    """A single value that is a multiple of the mean needs no replay to rule this out."""
+    return failure.result.replicas > 1 or not failure.distance.is_factor(20)
+
+
+def if_not_reduced(
+    finding: Finding, failure: Failure, dp_rank: int, own: Tensors, layout: Layout
+) -> Finding:
+    if failure.full is None or finding.name not in own or not failure.distance.size:
+        return finding
+    local, ranks = own[finding.name], set()
+    close = max(failure.result.verdict.allowed / failure.distance.size, 1e-5)
+    for rank, shard in failure.full.shards:
+        if layout.dp_rank(rank) != dp_rank or shard.data is None or not shard.data.numel():
+            continue
+        to_own = measure(shard.data.flatten(), take(local, shard))
+        to_mean = measure(shard.data.flatten(), take(failure.expected, shard))
+        # A rank may have divided its gradient for a sum that never came.
+        gap = min(abs(1 + to_own.offset - f) for f in (1, 1 / layout.dp_size)) * to_own.size
+        error = math.hypot(gap, to_own.residual)
+        if to_own.size and error <= close * to_own.size and 3 * error < to_mean.error:
+            only_a_factor = to_mean.is_factor(20) and failure.result.replicas == 1
+            ranks |= set() if only_a_factor else {rank}
+    if not ranks:
+        return finding
+    ranks |= set(finding.ranks if finding.cause == "not_reduced" else ())
+    detail = f"on {name_ranks(sorted(ranks))} it is the gradient of the rank's own batch alone"
+    return replace(
+        finding, cause="not_reduced", factor=None, detail=detail, ranks=(*sorted(ranks),)
+    )
+
+
+def is_reproduced(failure: Failure, mistake: Mistake) -> bool:
+    if failure.result.name not in mistake.result:
+        return False
+    distance = measure(failure.actual, mistake.result[failure.result.name])
+    close = failure.result.verdict.allowed * max(1, distance.size / (failure.distance.size or 1.0))
+    return distance.error <= min(close, failure.distance.error / MARGIN)
+
+
+def lower_precision(failures: Callable[[], Iterator[Failure]], evidence: Evidence) -> dict[str, str]:
+    """The tensors whose error is the one that some undeclared precision gives."""
+    errors = {
+        failure.result.name: sketch(failure.actual, failure.expected)
+        for failure in failures()
+        if failure.distance.error < _LARGEST_ROUNDING * failure.distance.size
+    }
+    best, explained = _SAME_ROUNDING, {}
+    for description, result in evidence.lower_precisions() if errors else ():
+        models = {
+            failure.result.name: sketch(result[failure.result.name], failure.expected)
+            for failure in failures()
+            if failure.result.name in result
+        }
+        fits = [_likeness(errors[n], models[n]) for n in errors if n in models]
+        if fits and (fit := statistics.median(fits)) > best:
+            best = fit
+            explained = {
+                failure.result.name: f"the error is what {description} gives"
+                for failure in failures()
+                if failure.result.name in models
+                and failure.distance.error <= MARGIN * float(models[failure.result.name].norm())
+            }
+        if best > 0.99:
+            break
+    return explained
+
+
+def _likeness(left: Tensor, right: Tensor) -> float:
+    """1 for equal vectors, and near 0 for those that differ in direction or in length."""
+    if left.count_nonzero() < 2 * FEW_ELEMENTS:
+        return 0.0
+    return float(left @ right / max(left @ left, right @ right))

@@ -1,0 +1,58 @@
+"""A failing tensor, and what is known about the stage that it failed in."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from gradparity._shards.assemble import FullTensor
+from gradparity._tolerance.compare import Result, replicas_of
+from gradparity._tolerance.distance import Distance, measure
+from gradparity._tolerance.noise import Tensors
+from gradparity._mesh import Layout
+
+
+@dataclass(frozen=True)
+class Mistake:
+    """What the stage gives when the reference makes a known mistake on purpose."""
+
+    cause: str
+    detail: str
+    result: Tensors
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What is known about a stage besides its tensors. The replays run only if they are needed."""
+
+    layout: Layout
+    micro_batches: int = 1
+    before: Tensors | None = None
+    """Where the stage started, if it is its change that should be explained."""
+    own_gradients: Callable[[], Iterable[Tensors]] = tuple
+    """For each data rank, the gradients of its batch alone."""
+    lower_precisions: Callable[[], Iterable[tuple[str, Tensors]]] = tuple
+    """The stage's result in precisions that were not declared, each with its description."""
+    mistakes: Callable[[], Iterable[Mistake]] = tuple
+    factors: Sequence[float] = field(default_factory=tuple)
+    """Factors found elsewhere, which make one credible in a tensor too small to show it."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    result: Result
+    full: FullTensor | None
+    value: Tensor
+    actual: Tensor
+    expected: Tensor
+    distance: Distance
+
+
+def make_failure(result: Result, full: FullTensor | None, expected: Tensor, evidence: Evidence) -> Failure:
+    actual = value = replicas_of(full, expected)[result.replica].to(expected.device)
+    if evidence.before is not None:
+        work = torch.promote_types(expected.dtype, torch.float32)
+        before = evidence.before[result.name].to(expected.device, work)
+        actual, expected = actual - before, expected - before
+    return Failure(result, full, value, actual, expected, measure(actual, expected))

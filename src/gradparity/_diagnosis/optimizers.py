@@ -1,0 +1,74 @@
+"""The causes that the optimizers' own settings and state show."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from gradparity._findings import Finding
+from gradparity._tolerance.optimizers import Difference
+
+_UNEXPLAINED = ("unknown", "localized")
+# These say more than that the state differs, which is then only what follows from them.
+_PRIOR = ("missing", "unexpected", "non_finite", "replicas_differ", "weight_decay", "precision")
+
+
+def with_optimizer_causes(
+    findings: Sequence[Finding], differences: Sequence[tuple[int, str, Difference]], step: int
+) -> list[Finding]:
+    """Explains the updates that failed, and adds those whose values were too coarse to fail."""
+    found = {finding.name: finding for finding in findings}
+    by_name: dict[str, list[tuple[int, Difference]]] = {}
+    for rank, name, difference in differences:
+        by_name.setdefault(name, []).append((rank, difference))
+    for name, own in by_name.items():
+        ranks = tuple(sorted({rank for rank, _ in own}))
+        by_optimizer = Finding("update", step, name, ranks, math.inf, 0.0, cause="unknown")
+        first_rank = [difference for rank, difference in own if rank == ranks[0]]
+        if settings := [d for _, d in own if d.is_setting]:
+            settings = list({d.key: d for d in reversed(settings)}.values())[::-1]
+            found[name] = _by_settings(found.get(name), by_optimizer, settings)
+        else:
+            found[name] = _by_state(found.get(name) or by_optimizer, first_rank)
+    return list(found.values())
+
+
+def _by_settings(
+    by_values: Finding | None, by_optimizer: Finding, settings: Sequence[Difference]
+) -> Finding:
+    sides = ", ".join(
+        f"{d.key} is {_shown(d.actual)} on the ranks and {_shown(d.expected)} in the reference"
+        for d in settings
+    )
+    finding = by_values or by_optimizer
+    if finding.cause not in _UNEXPLAINED:
+        return replace(finding, detail=f"{finding.detail}; {sides}")
+    keys, first = [difference.key for difference in settings], settings[0]
+    if keys == ["lr"] and first.expected:
+        return replace(finding, cause="scaled", factor=first.actual / first.expected, detail=sides)
+    cause = "weight_decay" if keys == ["weight_decay"] else "hyperparameter"
+    return replace(finding, cause=cause, detail=sides)
+
+
+def _by_state(finding: Finding, differences: Sequence[Difference]) -> Finding:
+    first = differences[0]
+    if first.actual is None:
+        detail = f"the ranks' optimizer has no state for it, where {first.key} should be"
+    elif first.key == "step":
+        detail = f"its step count is {first.actual:g} on the ranks and {first.expected:g} in the reference"
+    else:
+        detail = f"its {first.key} is off by {first.error:.3g} of its size"
+        if not first.actual or not math.isfinite(first.actual):
+            detail = f"its {first.key} is {'not finite' if first.actual else 'zero'} on the ranks"
+    is_lost = first.actual is None or first.key == "step"
+    if finding.cause in _PRIOR or (finding.cause == "scaled" and not is_lost):
+        return finding
+    # The first state comes from the gradients alone, so the optimizer was given other ones.
+    if finding.step == 0 and not is_lost and first.actual and math.isfinite(first.actual):
+        return replace(finding, cause="unknown", detail=f"after the step, {detail}")
+    return replace(finding, cause="optimizer_state", factor=None, detail=detail)
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_shown, value))})"
+    return f"{value:.7g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,218 @@
+"""The causes that a tensor's own values show."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gradparity._findings import Finding
+from gradparity._diagnosis.failure import Failure, Evidence
+from gradparity._tolerance.distance import Distance, measure, norm
+from gradparity._tolerance.compare import FACTOR_DOMINANCE, FEW_ELEMENTS, eps
+from gradparity._wording import name_dtype, name_ranks
+import math
+from collections.abc import Sequence
+from torch import Tensor
+from gradparity._shards.assemble import Held
+from gradparity._shards.shard import take
+from gradparity._tolerance.distance import Slices, slices, measure
+from gradparity._tolerance.compare import FEW_ELEMENTS, Verdict
+from gradparity._shards.shard import Shard
+from gradparity._wording import name_ranks, runs_of
+
+
+def from_values(finding: Finding, failure: Failure, evidence: Evidence) -> Finding:
+    distance, shards = failure.distance, failure.full.shards if failure.full else ()
+    what = "change" if evidence.before is not None else "value"
+    if math.isinf(distance.error) and not failure.value.isfinite().all():
+        count = int((~failure.value.isfinite()).sum())
+        return replace(
+            finding, cause="non_finite", detail=f"{count} of its elements are not finite"
+        )
+    if differing := _differing_replicas(finding, failure):
+        return differing
+    if distance.size and not failure.actual.any():
+        return replace(
+            finding, cause="missing", detail=f"its {what} is absent or zero on the ranks"
+        )
+    if not distance.size:
+        detail = f"its {what} is absent or zero in the reference only"
+        return replace(finding, cause="unexpected", detail=detail)
+    if dtype := _rounded_to(failure):
+        return replace(finding, cause="precision", detail=f"it was rounded to {name_dtype(dtype)}")
+    by_shard = shard_factors(failure.actual, failure.expected, shards)
+    if failure.expected.numel() >= FEW_ELEMENTS and _is_scaled(failure):
+        scaled = _scaled(finding, 1 + distance.offset, distance, evidence)
+        return replace(scaled, detail=f"{scaled.detail}; {by_shard}") if by_shard else scaled
+    if place := locate(failure.actual, failure.expected, shards, failure.result.verdict):
+        return replace(finding, cause="localized", detail=place[0], ranks=place[1] or finding.ranks)
+    if evidence.before is not None and (decay := _decay(failure, evidence.before[finding.name])):
+        side = "more" if decay < 0 else "less"
+        detail = f"the ranks shrink it by {abs(decay):.3g} of its value {side} than the reference"
+        return replace(finding, cause="weight_decay", detail=detail)
+    return replace(finding, detail=by_shard)
+
+
+def _decay(failure: Failure, before: Tensor) -> float:
+    """The share of the parameter's own value that makes up the whole error, if one does."""
+    before = before.to(failure.expected)
+    along = measure(before + (failure.actual - failure.expected), before)
+    fits = along.is_factor(FACTOR_DOMINANCE) and along.residual <= failure.result.verdict.allowed
+    return along.offset if fits and before.numel() >= FEW_ELEMENTS else 0.0
+
+
+def _differing_replicas(finding: Finding, failure: Failure) -> Finding | None:
+    result, replicas = failure.result, failure.full.replicas if failure.full else ()
+    if len(replicas) < 2:
+        return None
+    gap = max(measure(replica.tensor, replicas[0].tensor).error for replica in replicas[1:])
+    if not result.unequal_replicas and gap <= result.verdict.allowed:
+        return None
+    groups = " and ".join(name_ranks(replica.ranks) for replica in replicas[:2])
+    finding = replace(
+        finding,
+        cause="replicas_differ",
+        detail=f"{groups} hold different values" + (", as do others" if replicas[2:] else ""),
+        ranks=result.unequal_replicas or tuple(sorted({r for c in replicas for r in c.ranks})),
+    )
+    if not result.verdict.passed:
+        return finding
+    # Each copy is close enough to the reference, but replicas must be equal to the bit.
+    size = norm(replicas[0].tensor)
+    return replace(finding, error=gap / (size or 1.0), tolerance=0.0)
+
+
+def _rounded_to(failure: Failure) -> torch.dtype | None:
+    """A lower precision that holds the ranks' values exactly, and can explain their error."""
+    if failure.value.dtype not in (torch.float32, torch.float64) or failure.value.numel() < FEW_ELEMENTS:
+        return None
+    size = norm(failure.value)
+    for dtype in (torch.bfloat16, torch.float16):
+        fits = torch.equal(failure.value.to(dtype).to(failure.value.dtype), failure.value)
+        if fits and failure.distance.error <= eps(dtype) * size and not failure.distance.is_factor(3):
+            return dtype
+    return None
+
+
+def _is_scaled(failure: Failure) -> bool:
+    distance = failure.distance
+    within_noise = distance.residual <= failure.result.verdict.allowed * max(1, 1 + distance.offset)
+    return distance.is_factor(20) or (within_noise and distance.is_factor(FACTOR_DOMINANCE))
+
+
+def _scaled(finding: Finding, factor: float, distance: Distance, evidence: Evidence) -> Finding:
+    digits = max(4, 2 - math.floor(math.log10(abs(factor - 1))))
+    detail = f"it is {factor:.{digits}g} times the reference's"
+    meaning = _meaning(factor, distance.residual / distance.size, evidence)
+    detail += f", which is {meaning}" if meaning else ""
+    return replace(finding, cause="scaled", factor=factor, detail=detail)
+
+
+def _meaning(factor: float, spread: float, evidence: Evidence) -> str:
+    layout = evidence.layout
+    counts = {f"the size of axis {axis!r}": size for axis, size in layout.axes.items()}
+    counts["the number of micro-batches"] = evidence.micro_batches
+    if layout.dp_size not in layout.axes.values():
+        counts["the number of data ranks"] = layout.dp_size
+    if layout.world_size not in counts.values():
+        counts["the world size"] = layout.world_size
+    close = min(max(spread, 1e-4), 0.05)
+    return " or ".join(
+        f"{prefix}{name}"
+        for name, count in counts.items()
+        for prefix, value in (("", count), ("one over ", 1 / count))
+        if count > 1 and math.isclose(factor, value, rel_tol=close)
+    )
+
+
+def if_small_and_scaled(
+    finding: Finding, failure: Failure, shared: Sequence[float], evidence: Evidence
+) -> Finding:
+    distance, factor = failure.distance, 1 + failure.distance.offset
+    if failure.expected.numel() >= FEW_ELEMENTS or not distance.is_factor(20):
+        return finding
+    close = min(failure.result.verdict.allowed / distance.size, abs(distance.offset) / 3)
+    if _meaning(factor, close, evidence) or any(abs(factor - f) <= close * abs(f) for f in shared):
+        return _scaled(finding, factor, distance, evidence)
+    return finding
+
+
+Place = tuple[str, tuple[int, ...]]
+"""A description, and the ranks that hold the place if it is theirs alone."""
+
+
+def locate(actual: Tensor, expected: Tensor, shards: Sequence[Held], verdict: Verdict) -> Place | None:
+    in_slices = _in_slices(actual, expected, verdict)
+    ranks = _in_shards(actual, expected, shards, verdict)
+    if not ranks:
+        return (f"only {in_slices} wrong", ()) if in_slices else None
+    shard = f"the shard of {name_ranks(ranks)}"
+    return f"only {in_slices} wrong, in {shard}" if in_slices else f"only {shard} is wrong", ranks
+
+
+def shard_factors(actual: Tensor, expected: Tensor, shards: Sequence[Held]) -> str:
+    """Says so if each shard is off by a factor of its own."""
+    factors = {}
+    for shard, ranks in _shards(shards):
+        distance = measure(take(actual, shard), take(expected, shard))
+        if not distance.is_factor(100) or take(expected, shard).numel() < FEW_ELEMENTS:
+            return ""
+        factors[ranks[0]] = f"{1 + distance.offset:.4g}"
+    if len(set(factors.values())) < 2:
+        return ""
+    listed = ", ".join(f"{factor} on rank {rank}" for rank, factor in list(factors.items())[:4])
+    return f"each shard has a factor of its own ({listed}), as if each rank used its own norm"
+
+
+def _shards(shards: Sequence[Held]) -> list[tuple[Shard, list[int]]]:
+    shards: dict[object, tuple[Shard, list[int]]] = {}
+    for rank, shard in shards:
+        if shard.data is not None and shard.data.numel():
+            shards.setdefault((shard.box, shard.span), (shard, []))[1].append(rank)
+    return list(shards.values())
+
+
+def _in_shards(
+    actual: Tensor, expected: Tensor, shards: Sequence[Held], verdict: Verdict
+) -> tuple[int, ...]:
+    total = measure(actual, expected).error
+    wrong: list[int] = []
+    some_right = False
+    for shard, ranks in _shards(shards):
+        distance = measure(take(actual, shard), take(expected, shard))
+        if distance.error <= min(verdict.allowed, total / 3):
+            some_right |= distance.size > verdict.allowed
+        else:
+            wrong += ranks
+    return tuple(sorted(wrong)) if some_right else ()
+
+
+def _in_slices(actual: Tensor, expected: Tensor, verdict: Verdict) -> str:
+    rows, columns = slices(actual, expected)
+    if expected.dim() < 2:
+        wrong = _wrong_slices(rows, verdict)
+        # Scattered elements of a vector are a place only if they are few.
+        together = bool(wrong) and wrong[-1] - wrong[0] < len(wrong)
+        return _named("element", wrong if together or 8 * len(wrong) <= len(rows.sizes) else [])
+    return _named("row", _wrong_slices(rows, verdict)) or _named(
+        "column", _wrong_slices(columns, verdict)
+    )
+
+
+def _wrong_slices(found: Slices, verdict: Verdict) -> list[int]:
+    """The lines that hold the error, if they are at most half of those in use."""
+    wrong = found.relative() > verdict.allowed_slice
+    rest, total = math.sqrt(found.errors[~wrong].sum()), math.sqrt(found.errors.sum())
+    in_use = int((wrong | (found.sizes > 0)).sum())
+    if rest > min(verdict.allowed, total / 1.5) or 2 * int(wrong.sum()) > in_use:
+        return []
+    indices: list[int] = wrong.nonzero().flatten().tolist()
+    return indices
+
+
+def _named(kind: str, indices: Sequence[int]) -> str:
+    if not indices:
+        return ""
+    return f"{kind} {indices[0]} is" if len(indices) == 1 else f"{kind}s {runs_of(indices)} are"

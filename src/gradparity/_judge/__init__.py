@@ -1,1 +1,0 @@
-"""Tensors in, findings out. Nothing here starts a process or runs a model."""

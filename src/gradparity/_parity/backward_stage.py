@@ -1,0 +1,453 @@
+"""The `loss` and `grad` stages: the ranks' pass against the reference's replay of it."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from gradparity._errors import WorkerError
+from gradparity._parity.pooling import pooled_ends
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from gradparity._diagnosis.diagnose import diagnose
+from gradparity._findings import Finding
+from gradparity._parity import health
+from gradparity._parity.batches import Join
+from gradparity._parity.events import BackwardDone, mean_losses
+from gradparity._parity.passes import End, Pass
+from gradparity._parity.plan import Check, State, rewound
+from gradparity._parity.readings import SplitQuestion, forced_reading, joined_readings
+from gradparity._parity.replay import LOSS, StepReplay, replay_of
+from gradparity._parity.scorecard import Mismatch
+from gradparity._shards.assemble import FullTensor, Gathered, Replica
+from gradparity._tolerance.compare import Result, compare, eps, first_bound
+from gradparity._tolerance.distance import gap, measure
+from gradparity._tolerance.noise import Noise
+from gradparity._tolerance.values import ValueTolerance
+
+# The ranks may overflow where the reference just does not, and the other way round.
+_OVERFLOW_HEADROOM = 2
+# An arithmetic is the ranks' if they are this many times nearer to it than to another.
+_CLEARLY_NEARER = 4
+
+
+class PassMismatch(Mismatch):
+    """A wrong loss or gradient. `replay` can trace the pass, to find where it starts."""
+
+    def __init__(self, findings: Sequence[Finding], replay: StepReplay) -> None:
+        super().__init__(findings)
+        self.replay = replay
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A failure that stands unless the ranks' own `after_backward` finishes the reduction."""
+
+    names: Sequence[str]
+    failure: Callable[[], PassMismatch]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backward:
+    """A step after its pass. The reference holds the buffers that `ends[0]` has."""
+
+    replay: StepReplay
+    ends: Sequence[End]
+    rank_ends: Sequence[End]
+    """Of the replay of each rank's own batch, whichever reading the ranks matched."""
+    pooled_ends: Callable[[], Sequence[tuple[str, End]]]
+    """What the pass leaves if the ranks pool their buffers, in each way that they may."""
+    with_gradient: frozenset[str]
+    actual: Gathered | None
+    """The ranks' gradients; `None` if they cannot be seen, or overflowed."""
+    own: Mapping[str, Tensor] | None
+    """The reference's gradients, kept only where the ranks' cannot take their place."""
+    overflowed: bool
+    deferred: Deferred | None
+
+    @contextmanager
+    def unless_mended(self) -> Iterator[None]:
+        """Wrong gradients come before whatever they make the ranks' hook do."""
+        try:
+            yield
+        except WorkerError:
+            if self.deferred is None:
+                raise
+            raise self.deferred.failure() from None
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    """The ranks against one reading of the batches."""
+
+    replay: StepReplay
+    done: Pass
+    expected: Mapping[str, Tensor]
+    loss: list[Result]
+    grads: list[Result]
+
+    @property
+    def has_right_loss(self) -> bool:
+        return all(result.passed for result in self.loss)
+
+    @property
+    def failed_grads(self) -> list[Result]:
+        return [result for result in self.grads if not result.passed]
+
+
+def check_backward(check: Check, state: State, events: Sequence[BackwardDone]) -> Backward:
+    card, plain, step = check.card, check.reference.plain, events[0].step
+    losses = mean_losses([event.loss for event in events])
+    actual = _visible_grads(check, events)
+    replay = replay_of(check, state, events)
+    done = check.reference.replayer.run_first(replay.rank_starts, replay.arithmetic, state.params.tensors())
+    overflowed = _is_rightful_overflow(replay, done, actual)
+    if not overflowed:
+        replay, done = _without_own_overflow(replay, done)
+        if state.repeats_itself is None:
+            state = replace(state, repeats_itself=health.require_repeatable(replay, done))
+        replay = replace(replay, repeats_itself=bool(state.repeats_itself))
+        replay, done = _with_the_ranks_masks(replay, done, actual)
+    question = SplitQuestion(replay, done)
+    compared = None if overflowed else actual
+    attempt = _best_attempt(question, events, losses, compared)
+
+    outputs = attempt.replay.outputs(attempt.done)
+    health.require_finite(card, step, {LOSS: outputs[LOSS]} if overflowed else outputs)
+    card.losses.append(_mean(losses.values()))
+    card.reference_losses.append(outputs[LOSS].item())
+    card.had_gradient |= {n for n, g in attempt.done.grads.items() if n in card.had_gradient or g.any()}
+    _check_loss(attempt, losses, compared)
+    deferred = _check_grads(attempt, compared)
+    _remark_on_split(question, attempt.replay)
+    health.remark_on_randomness(card, done.ends, state.draws)
+
+    ends = attempt.done.ends
+    # A gradient that was zeroed rather than unset is still there, even if the pass adds none.
+    zeroed = (name for name, param in plain.params.items() if param.grad is not None)
+    with_gradient = frozenset({*attempt.done.grads, *zeroed})
+    plain.load_buffers(ends[0].buffers)
+    plain.load_attributes(ends[0].attributes)
+    return Backward(
+        replay=attempt.replay,
+        ends=ends,
+        rank_ends=done.ends,
+        pooled_ends=cache(partial(_pooled_ends, state, replay, done.ends, question.join if plain.buffer_names() or check.reference.recipe.after_step else None)),
+        with_gradient=with_gradient,
+        actual=compared,
+        own=attempt.done.grads if compared is None or deferred else None,
+        overflowed=overflowed,
+        deferred=deferred,
+    )
+
+
+def _pooled_ends(
+    state: State, replay: StepReplay, rank_ends: Sequence[End], join: Join | None
+) -> list[tuple[str, End]]:
+    joined = joined_readings(replay.rank_starts[0], join) if join is not None else []
+    with rewound(replay.check, state):
+        return list(pooled_ends(replay, rank_ends, joined))
+
+
+def _visible_grads(check: Check, events: Sequence[BackwardDone]) -> Gathered | None:
+    grads = check.gathered(event.grads for event in events)
+    # An engine, or an optimizer that steps during backward, keeps its gradients to itself.
+    is_hidden = any(event.grads is None for event in events) or (
+        check.overrides.step and not grads.tensors()
+    )
+    names = check.reference.plain.params
+    if not check.card.exempt("unseen_gradients", "grad", events[0].step, names, evidence=is_hidden):
+        return grads
+    check.card.caveat(
+        "unseen_gradients",
+        "The gradients could not be seen, so they were judged through the update, which Adam makes "
+        "nearly blind to a wrong factor. Setup(read_grads=...) would show them.",
+    )
+    return None
+
+
+def _is_rightful_overflow(replay: StepReplay, done: Pass, actual: Gathered | None) -> bool:
+    """Whether a scaler must skip this step, since the plain model's gradients overflow too."""
+    check = replay.check
+    if not check.overrides.grad_scale:
+        return False
+    if actual is None:
+        overflows = not _is_finite(done.grads.values())
+    else:
+        shards = (shard for own in actual.by_rank.values() for shard in own.values())
+        if _is_finite(shard.data for shard in shards if shard.data is not None):
+            return False
+        # A sum over the ranks can overflow before it is divided.
+        higher = _scaled(replay, _OVERFLOW_HEADROOM * check.layout.dp_size)
+        overflows = not _is_finite(done.grads.values()) or not _is_finite(
+            higher.as_declared().grads.values()
+        )
+    return check.card.exempt("overflow", "grad", replay.step, done.grads, evidence=overflows)
+
+
+def _without_own_overflow(replay: StepReplay, done: Pass) -> tuple[StepReplay, Pass]:
+    if replay.rank_starts[0].grad_scale == 1 or _is_finite(done.grads.values()):
+        return replay, done
+    lower = _scaled(replay, 1 / (_OVERFLOW_HEADROOM * replay.check.layout.dp_size))
+    return lower, lower.run()
+
+
+def _scaled(replay: StepReplay, factor: float) -> StepReplay:
+    starts = [replace(start, grad_scale=start.grad_scale * factor) for start in replay.rank_starts]
+    return replace(replay, rank_starts=starts, reading=replace(replay.reading, starts=starts))
+
+
+def _with_the_ranks_masks(
+    replay: StepReplay, done: Pass, actual: Gathered | None
+) -> tuple[StepReplay, Pass]:
+    """On CUDA a dropout mask depends on the dtype, so replays in another one would be all noise."""
+    check = replay.check
+    if check.plan.precision.compute is None or not done.drew_numbers or actual is None:
+        return replay, done
+    own = _scatter(actual, done)
+    for arithmetic in replay.declared_arithmetics():
+        try:
+            declared = replay.run(arithmetic=arithmetic)
+        except RuntimeError:  # the model cannot run so, and therefore the ranks did not
+            continue
+        other = _scatter(actual, declared)
+        is_nearer = _CLEARLY_NEARER * other < own
+        if check.card.exempt("masks_by_dtype", "grad", replay.step, done.grads, evidence=is_nearer):
+            return replace(replay, arithmetic=arithmetic, keeps_dtype=True), declared
+        if _CLEARLY_NEARER * own < other:
+            replay = replace(replay, keeps_dtype=True)
+    return replay, done
+
+
+def _scatter(actual: Gathered, done: Pass) -> float:
+    """The typical gradient's relative error, apart from a factor, which a fault may add."""
+    ranks = actual.tensors()
+    names = [n for n, grad in done.grads.items() if n in ranks and grad.numel() and _fits(actual, n, grad)]
+    distances = [measure(ranks[name], done.grads[name]) for name in names]
+    return statistics.median([d.residual / d.size for d in distances if d.size] or [0.0])
+
+
+def _fits(actual: Gathered, name: str, like: Tensor) -> bool:
+    replicas = actual[name].replicas
+    return bool(replicas) and replicas[0].tensor.shape == like.shape
+
+
+def _best_attempt(
+    question: SplitQuestion,
+    events: Sequence[BackwardDone],
+    losses: Mapping[int, float],
+    actual: Gathered | None,
+) -> _Attempt:
+    """The reading that the ranks match or, if none, the one that fits best. See [Note: Readings]."""
+    per_rank, batch = question.replay, question.replay.check.plan.reference.batch
+
+    def attempt(replay: StepReplay) -> _Attempt:
+        done = question.per_rank if replay is per_rank else replay.run()
+        return _attempt(replay, done, events, losses, actual)
+
+    def distance(replay: StepReplay, done: Pass) -> float:
+        if actual is None:
+            loss = replay.mean_loss(done.ends)
+            error = abs(_mean(losses.values()) - loss) / (abs(loss) or 1.0)
+            return error if math.isfinite(error) else math.inf
+        ranks = actual.tensors()
+        seen = [name for name, grad in done.grads.items() if name in ranks and _fits(actual, name, grad)]
+        return gap(ranks, done.grads, seen)
+
+    if batch in ("global", "across_ranks"):
+        return attempt(replace(per_rank, reading=forced_reading(per_rank, batch, question)))
+    candidates = []
+    if batch == "auto" and question.may_have_other_readings():
+        own = distance(per_rank, question.per_rank)
+        candidates.append((own, per_rank))
+        if own > first_bound(torch.float32):
+            for reading in question.other_readings():
+                replay = replace(per_rank, reading=reading)
+                if (done := replay.try_run()) is not None:
+                    candidates.append((distance(replay, done), replay))
+    best = None
+    for _, replay in sorted(candidates, key=lambda pair: pair[0]) or [(0.0, per_rank)]:
+        tried = attempt(replay)
+        if tried.has_right_loss and not tried.failed_grads:
+            return tried
+        if best is None or (tried.has_right_loss and not best.has_right_loss):
+            best = tried
+    assert best is not None
+    return best
+
+
+def _attempt(
+    replay: StepReplay,
+    done: Pass,
+    events: Sequence[BackwardDone],
+    losses: Mapping[int, float],
+    actual: Gathered | None,
+) -> _Attempt:
+    check = replay.check
+    expected = with_zeros(check, done.grads, actual)
+    loss = replay.outputs(done)[LOSS]
+    noise = Noise({LOSS: loss, **expected}, replay.replays())
+    loss_results, grad_results = [], []
+    if losses:
+        # The ranks' loss may be as coarse as was declared, if it is.
+        coarsest = max(eps(event.loss.dtype) for event in events if event.loss is not None)
+        loss_eps = max(eps(done.ends[0].loss_dtype), min(eps(check.plan.precision.compute), coarsest))
+        fixed = {LOSS: check.tolerances["loss"]} if "loss" in check.tolerances else {}
+        rule = ValueTolerance(noise, loss_eps, fixed)
+        loss_results = compare(_as_tensors(losses, loss), {LOSS: loss}, rule)
+    if actual is not None:
+        rule = ValueTolerance(noise, replay.coarsest_eps, check.tolerances)
+        grad_results = compare(actual, expected, rule)
+    return _Attempt(replay, done, expected, loss_results, grad_results)
+
+
+def with_zeros(
+    check: Check, grads: Mapping[str, Tensor], actual: Gathered | None
+) -> dict[str, Tensor]:
+    """The reference's gradients, with zeros for those that only the ranks have."""
+    on_ranks = actual.tensors() if actual is not None else {}
+    return {
+        name: grads[name] if name in grads else torch.zeros_like(value)
+        for name, value in check.reference.plain.values().items()
+        if name in grads or name in on_ranks
+    }
+
+
+def _check_loss(attempt: _Attempt, losses: Mapping[int, float], actual: Gathered | None) -> None:
+    replay, card, step = attempt.replay, attempt.replay.check.card, attempt.replay.step
+    if card.exempt("unseen_loss", "loss", step, ["loss"], evidence=not losses):
+        card.caveat("unseen_loss", "No rank returned a loss, so it was judged through the gradients.")
+        return
+    (result,) = attempt.loss
+    card.score("loss", step, [replace(result, name="loss")])
+    if result.passed:
+        return
+    # One number shows little of its cause, but the gradients that follow from it may.
+    behind = _diagnose_grads(attempt, actual)
+    factors = [finding.factor for finding in behind if finding.factor is not None]
+    evidence = replay.check.evidence(factors=factors, mistakes=replay.mistakes)
+    expected = {LOSS: replay.outputs(attempt.done)[LOSS]}
+    (finding,) = diagnose("loss", step, [result], _as_tensors(losses, expected[LOSS]), expected, evidence)
+    rounded = [f for f in behind if f.cause == "precision"]
+    if finding.cause == "unknown" and 2 * len(rounded) > len(behind):
+        finding = replace(finding, cause="precision", detail=rounded[0].detail)
+    elif finding.cause == "unknown" and _replicas_differ(replay, losses, result.verdict.allowed):
+        detail = "ranks that have the same data got different losses"
+        finding = replace(finding, cause="replicas_differ", detail=detail)
+    sides = f"{card.losses[-1]:.7g} on the ranks against {card.reference_losses[-1]:.7g}"
+    finding = replace(
+        finding,
+        name="loss",
+        detail="; ".join(filter(None, [sides, finding.detail])),
+        ranks=_wrong_ranks(attempt, losses, result.verdict.allowed) or finding.ranks,
+    )
+    raise _failure([finding], attempt)
+
+
+def _check_grads(attempt: _Attempt, actual: Gathered | None) -> Deferred | None:
+    """Returns the failure, in place of raising it, if the ranks' own hook may yet mend it."""
+    replay, check, failed = attempt.replay, attempt.replay.check, attempt.failed_grads
+    passed = [result for result in attempt.grads if result.passed]
+
+    def failure() -> PassMismatch:
+        check.card.score("grad", replay.step, failed)
+        return _failure(_diagnose_grads(attempt, actual), attempt)
+
+    # Behind a hook of the reference's, which may clip, only a reduction can still be to come.
+    may_be_mended = check.overrides.after_backward and (
+        check.reference.recipe.after_backward is None or all(r.replicas > 1 for r in failed)
+    )
+    if failed and not may_be_mended:
+        check.card.score("grad", replay.step, attempt.grads)
+        raise _failure(_diagnose_grads(attempt, actual), attempt)
+    check.card.score("grad", replay.step, passed)
+    _note_what_widened(replay, passed)
+    return Deferred([result.name for result in failed], failure) if failed else None
+
+
+def _note_what_widened(replay: StepReplay, results: Sequence[Result]) -> None:
+    card, precision, step = replay.check.card, replay.check.plan.precision, replay.step
+    inexact = [r.name for r in results if r.verdict.error > first_bound(torch.float32)]
+    is_declared = precision.compute is not None or precision.reduce is not None
+    is_low = eps(replay.own_dtype) > eps(torch.float32)
+    dtype, units = replay.arithmetic.param_dtype, replay.arithmetic.units
+    casting = [name for name, cast in units.items() if name and dtype is not None and cast == dtype]
+    card.exempt("declared_precision", "grad", step, inexact, evidence=is_declared)
+    card.exempt("other_kernels", "grad", step, inexact, evidence=is_low and replay.runs_other_kernels)
+    card.exempt("unrepeatable_kernels", "grad", step, inexact, evidence=not replay.repeats_itself)
+    card.exempt("unit_inputs", "grad", step, casting, evidence=dtype is not None)
+
+
+def _remark_on_split(question: SplitQuestion, matched: StepReplay) -> None:
+    card, reading = matched.check.card, matched.reading
+    card.readings[reading.description] = None
+    if matched.check.plan.reference.batch != "auto":
+        return
+    card.exempt("joined_batch", "grad", matched.step, question.per_rank.grads, evidence=reading.is_joined)
+    if reading.is_one_batch or not card.wants_caveat("depends_on_split"):
+        return
+    if question.gap is None:
+        card.note(f"It was not asked whether one process would get the same, since {question.why_not}.")
+    elif question.gap and not (reading.is_joined and question.is_same_across()):
+        card.caveat(
+            "depends_on_split",
+            f"At step {matched.step} the ranks are right about their own batches, but the joined "
+            f"batch would give other gradients (by {question.gap:.1e}). Usually each batch is "
+            "averaged over its own number of tokens or rows: divide by the count of all of them.",
+        )
+
+
+def _diagnose_grads(attempt: _Attempt, actual: Gathered | None) -> list[Finding]:
+    if actual is None:
+        return []
+    replay, card = attempt.replay, attempt.replay.check.card
+    same_loss = card.losses[-1] == replay.mean_loss(attempt.done.ends)
+    evidence = replay.check.evidence(
+        own_gradients=replay.own_gradients,
+        lower_precisions=lambda: replay.lower_precisions(same_loss),
+        mistakes=replay.mistakes,
+    )
+    return diagnose("grad", replay.step, attempt.failed_grads, actual, attempt.expected, evidence)
+
+
+def _failure(findings: Sequence[Finding], attempt: _Attempt) -> PassMismatch:
+    replay, check = attempt.replay, attempt.replay.check
+    is_cut = check.layout.world_size > check.layout.dp_size or check.overrides.forward_backward
+    if attempt.done.drew_numbers and (is_cut or replay.ranks_compile):
+        check.card.note(
+            "This may come from dropout: on sharded activations, in pipelines and under "
+            "Inductor it draws masks that no reference can match. Check again with dropout off."
+        )
+    return PassMismatch(findings, replay)
+
+
+def _wrong_ranks(attempt: _Attempt, losses: Mapping[int, float], allowed: float) -> tuple[int, ...]:
+    if attempt.replay.reading.is_joined:
+        return ()
+    ends, dp_rank = attempt.done.ends, attempt.replay.check.layout.dp_rank
+    return tuple(r for r, loss in losses.items() if not abs(loss - ends[dp_rank(r)].loss) <= allowed)
+
+
+def _replicas_differ(replay: StepReplay, losses: Mapping[int, float], allowed: float) -> bool:
+    layout = replay.check.layout
+    if "cp" in layout.axes:  # there each rank has the loss of its own tokens
+        return False
+    first = {layout.dp_rank(rank): loss for rank, loss in reversed(list(losses.items()))}
+    return any(abs(loss - first[layout.dp_rank(r)]) > allowed for r, loss in losses.items())
+
+
+def _as_tensors(losses: Mapping[int, float], like: Tensor) -> dict[str, FullTensor]:
+    mean = Replica(like.new_tensor(_mean(losses.values())), tuple(losses))
+    return {LOSS: FullTensor(replicas=(mean,), shards=())}
+
+
+def _mean(values: Iterable[float]) -> float:
+    listed = list(values)
+    return sum(listed) / len(listed) if listed else math.nan
+
+
+def _is_finite(tensors: Iterable[Tensor]) -> bool:
+    return all(map(health.is_finite, tensors))

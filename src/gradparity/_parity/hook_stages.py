@@ -1,0 +1,225 @@
+"""The `after_backward` and `after_step` stages: the user's hook, run from the ranks' state."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gradparity._parity.arithmetic import cast_params, perturb, restoring, rounding_unit
+from gradparity._parity.backward_stage import Backward, with_zeros
+from gradparity._parity.events import AfterBackwardDone, AfterStepDone
+from gradparity._parity.passes import End
+from gradparity._parity.plan import Check, State
+from gradparity._randomness import RandomState
+from gradparity._shards.assemble import Gathered, same_bits
+from gradparity._tolerance.compare import Result, compare, worst_of
+from gradparity._tolerance.noise import Noise, Perturbation, Replays, Tensors
+from gradparity._tolerance.values import ValueTolerance
+
+# A clipping factor is rounded as each norm, the total norm, the ratio and the product.
+_FACTOR_ROUNDINGS = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinalGrads:
+    """The gradients that the optimizer gets."""
+
+    actual: Gathered | None
+    """The ranks'; `None` if they cannot be seen, or overflowed."""
+    own: Tensors
+    """The reference's, where the ranks' cannot take their place."""
+    with_gradient: frozenset[str]
+    perturbed: Callable[[Perturbation], Tensors]
+    """The reference's own again, from a perturbed pass."""
+    repeat_hook: Callable[[], object]
+    """Runs `after_backward` once more as it ran, for what it does to buffers."""
+
+    def values(self, model_rank: int) -> Tensors:
+        return self.own if self.actual is None else self.actual.seen_from(model_rank).tensors()
+
+
+def check_after_backward(
+    check: Check, state: State, backward: Backward, events: Sequence[AfterBackwardDone]
+) -> FinalGrads:
+    reference, step, replay = check.reference, events[0].step, backward.replay
+    hook, raw = reference.recipe.after_backward, backward.actual
+    with_gradient, random = backward.with_gradient, events[0].random
+
+    def run_hook(grads: Tensors, perturbation: Perturbation | None = None) -> dict[str, Tensor]:
+        reference.load_grads(grads, with_gradient)
+        if perturbation is not None:
+            perturb(reference.plain.grads().values(), perturbation)
+        reference.run_hook(hook, step, random)
+        return reference.plain.grads()
+
+    def run_aside(grads: Tensors, perturbation: Perturbation | None = None) -> dict[str, Tensor]:
+        with reference.aside():
+            return run_hook(grads, perturbation)
+
+    def from_perturbed_pass(perturbation: Perturbation) -> Tensors:
+        return run_aside(replay.perturbed(perturbation).grads)
+
+    # Without a hook nothing refers to these, and they are freed with `backward`.
+    before_hook = {} if hook is None else (backward.own or {}) if raw is None else raw.tensors()
+    final = partial(
+        FinalGrads, perturbed=from_perturbed_pass, repeat_hook=lambda: run_hook(before_hook)
+    )
+    if raw is None:
+        own = run_hook(backward.own or {})
+        _note_activity(check, "after_backward", own, backward.own or {})
+        return final(actual=None, own=own, with_gradient=frozenset(own))
+    if hook is None and all(event.grads is None for event in events) and not backward.deferred:
+        return final(actual=raw, own={}, with_gradient=with_gradient)
+
+    actual = check.gathered((event.grads for event in events), otherwise=raw)
+    if backward.deferred is not None:
+        own = run_hook(backward.own or {})
+        replays = Replays(
+            perturbed=from_perturbed_pass,
+            modelled=lambda: (run_aside(done.grads) for done in replay.modelled()),
+            unit=replay.replays().unit,
+        )
+        _check_late_reduction(check, backward, actual, own, replays)
+        return final(actual=actual, own={}, with_gradient=frozenset(own))
+
+    by_replica, model_ranks = [], check.model_ranks()
+    for model_rank in model_ranks:
+        before, seen = raw.seen_from(model_rank).tensors(), actual.seen_from(model_rank)
+        with reference.as_replica(model_rank):
+            if len(model_ranks) > 1:
+                reference.plain.load_params(state.params.seen_from(model_rank).tensors())
+            own = run_hook(before)
+            _note_activity(check, "after_backward", own, before)
+            expected = with_zeros(check, own, seen)
+            results = _compare(check, seen, expected, partial(run_aside, before), len(model_ranks) > 1)
+            check.card.conclude("after_backward", step, results, seen, expected, check.evidence())
+        by_replica.append(results)
+    check.card.score("after_backward", step, worst_of(*reversed(by_replica)))
+    return final(actual=actual, own={}, with_gradient=frozenset(own))
+
+
+def _check_late_reduction(
+    check: Check, backward: Backward, actual: Gathered, own: Tensors, replays: Replays
+) -> None:
+    """Gradients that were wrong after backward must be the plain model's after the hooks."""
+    assert backward.deferred is not None and backward.own is not None
+    card, step, expected = check.card, backward.replay.step, with_zeros(check, own, actual)
+    has_hook = check.reference.recipe.after_backward is not None
+    roundings = _FACTOR_ROUNDINGS if has_hook else 1
+    rule = ValueTolerance(Noise(expected, replays), backward.replay.coarsest_eps, check.tolerances, roundings)
+    results = compare(actual, expected, rule)
+    is_mended = all(result.passed for result in results)
+    if not card.exempt("late_reduction", "grad", step, backward.deferred.names, evidence=is_mended):
+        raise backward.deferred.failure()
+    card.score("after_backward", step, results)
+    card.rate(results)
+    if _differ(own, backward.own):
+        card.active_hooks.add("after_backward")
+        card.caveat(
+            "unseen_gradients",
+            "The ranks finish their reduction in the hook that also clips, or otherwise changes, "
+            "the gradients, which can hide a common factor. Check once more without that change.",
+        )
+
+
+def check_after_step(
+    check: Check, params: Gathered, backward: Backward, events: Sequence[AfterStepDone]
+) -> Gathered:
+    """`params` are the ranks' after their update. Returns those after their hook."""
+    reference, plain, step = check.reference, check.reference.plain, events[0].step
+    if reference.recipe.after_step is None and all(event.params is None for event in events):
+        return params
+    actual = check.gathered((event.params for event in events), otherwise=params)
+    by_replica, model_ranks = [], check.model_ranks()
+    for model_rank in model_ranks:
+        before, seen = params.seen_from(model_rank).tensors(), actual.seen_from(model_rank)
+        again = partial(_after_step_again, check, step, events[0].random, before)
+        with reference.as_replica(model_rank):
+            if len(model_ranks) > 1:
+                plain.load_params(before)
+            reference.run_hook(reference.recipe.after_step, step, events[0].random)
+            expected = plain.values()
+            _note_activity(check, "after_step", expected, before)
+            results = _compare(check, seen, expected, partial(again, None), len(model_ranks) > 1)
+            if not all(result.passed for result in results):
+                results = _with_pooled_buffers(check, backward, seen, again, results)
+            evidence = check.evidence(before=before)
+            check.card.conclude("after_step", step, results, seen, expected, evidence)
+        by_replica.append(results)
+    check.card.score("after_step", step, worst_of(*reversed(by_replica)))
+    plain.load_params(actual.tensors())
+    return actual
+
+
+def _after_step_again(
+    check: Check,
+    step: int,
+    random: RandomState,
+    before: Tensors,
+    end: End | None,
+    perturbation: Perturbation | None,
+) -> Tensors:
+    reference, plain = check.reference, check.reference.plain
+    with reference.aside(), restoring(plain.values()):
+        plain.load_params(before)
+        if end is not None:
+            plain.load_buffers(end.buffers)
+            plain.load_attributes(end.attributes)
+        if perturbation is not None:
+            perturb(plain.values().values(), perturbation)
+        reference.run_hook(reference.recipe.after_step, step, random)
+        return {name: value.clone() for name, value in plain.values().items()}
+
+
+def _with_pooled_buffers(
+    check: Check,
+    backward: Backward,
+    actual: Gathered,
+    again: Callable[[End | None, Perturbation | None], Tensors],
+    results: list[Result],
+) -> list[Result]:
+    """A hook may move a weight by counts that the ranks pool, as load balancing does."""
+    if check.reference.recipe.after_step is None:
+        return results
+    failed = [result.name for result in results if not result.passed]
+    for description, end in backward.pooled_ends():
+        pooled = _compare(check, actual, again(end, None), partial(again, end), check.card.has_drift)
+        fits = all(result.passed for result in pooled)
+        detail = f"the hook gives the same from the buffers of {description}"
+        step = backward.replay.step
+        if check.card.exempt("joined_batch", "after_step", step, failed, evidence=fits, detail=detail):
+            return pooled
+    return results
+
+
+def _compare(
+    check: Check,
+    actual: Gathered,
+    expected: Tensors,
+    again: Callable[[Perturbation | None], Tensors],
+    first_replica_only: bool,
+) -> list[Result]:
+    def in_float64() -> Iterator[Tensors]:
+        """An fp32 norm of millions of elements is biased, and less so when taken in shards."""
+        try:
+            with cast_params(check.reference.plain, torch.float64):
+                result = again(None)
+        except RuntimeError:  # the hook mixes in tensors of its own
+            return
+        yield result
+
+    unit = rounding_unit(*{tensor.dtype for tensor in expected.values()})
+    noise = Noise(expected, Replays(again, in_float64, unit))
+    rule = ValueTolerance(noise, check.storage_eps, check.tolerances, _FACTOR_ROUNDINGS)
+    return compare(actual, expected, rule, first_replica_only)
+
+
+def _note_activity(check: Check, hook: str, after: Mapping[str, Tensor], before: Tensors) -> None:
+    if hook not in check.card.active_hooks and _differ(after, before):
+        check.card.active_hooks.add(hook)
+
+
+def _differ(after: Mapping[str, Tensor], before: Tensors) -> bool:
+    return any(n in before and not same_bits(t, before[n].to(t.device)) for n, t in after.items())

@@ -1,0 +1,302 @@
+"""The ranks' side of `check_parity`: the training loop, which emits an event after each stage."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradparity._diagnosis.origin import tracing
+from gradparity._launch.contract import Emit
+from gradparity._mesh import Context, call_with_context
+from gradparity._options import Options, Setup, as_setup
+from gradparity._parity import compat
+from gradparity._parity.batches import RankBatch, fresh_copy
+from gradparity._parity.events import (
+    AfterBackwardDone,
+    AfterStepDone,
+    BackwardDone,
+    Loss,
+    OptimizerView,
+    Overrides,
+    SetupDone,
+    UpdateDone,
+)
+from gradparity._parity.recipe import (
+    Optimization,
+    Recipe,
+    as_optimization,
+    build_model,
+    compute_loss,
+    make_optimization,
+    share_of,
+)
+from gradparity._randomness import derive_seed, random_state, seed_all
+from gradparity._record.probes import RankProbes
+from gradparity._shards.compat import plain_data
+from gradparity._shards.names import Names
+from gradparity._shards.plain import borrowing, generator_states
+from gradparity._shards.reader import ModelReader
+from gradparity._shards.shard import Shards, shard_of, size_of
+from gradparity._tolerance.optimizers import Settings, read_settings, summarize_state, unwrapped
+
+
+@dataclass(frozen=True)
+class RankWork:
+    batches: Sequence[RankBatch]
+    """One for each step."""
+    options: Options
+    probes: tuple[str, ...] = ()
+    in_place: bool = False
+
+
+def train(ctx: Context, arguments: Mapping[str, Any], work: RankWork, emit: Emit) -> None:
+    with _set_up(ctx, Recipe(**arguments), work) as rank:
+        emit(rank.describe())
+        for step in range(len(work.batches)):
+            rank.run_step(step, emit)
+
+
+def trace(ctx: Context, arguments: Mapping[str, Any], work: RankWork, emit: Emit) -> None:
+    """Trains as before, emitting `None` for each step but the last, and that one's `Trace`."""
+    with _set_up(ctx, Recipe(**arguments), replace(work, probes=())) as rank:
+        last = len(work.batches) - 1
+        for step in range(last):
+            rank.run_step(step, lambda event: None)
+            emit(None)
+        with tracing(rank.setup.model, rank.names) as traced:
+            rank.backward(last)
+        emit(traced)
+
+
+@contextmanager
+def _set_up(ctx: Context, recipe: Recipe, work: RankWork) -> Iterator["_Rank"]:
+    options = work.options
+    with ExitStack() as stack:
+        probes = stack.enter_context(RankProbes(work.probes, ctx.device))
+        graphs_before = compat.compiled_graphs()
+        with probes.phase("setup", None):
+            apart = options.init == "per_rank" and ctx.rank > 0
+            seed = derive_seed(options.seed, "init", ctx.rank) if apart else options.seed
+            model = build_model(recipe, seed, ctx.device)
+            if work.in_place:
+                stack.enter_context(borrowing(model, ctx.device if options.move_model else None))
+            tensors = (*model.parameters(), *model.buffers())
+            if options.move_model and not any(tensor.is_meta for tensor in tensors):
+                model.to(ctx.device)
+            del tensors  # or the weights that the wrapper replaces would stay in memory
+            names = Names(model)
+            # The only seeding of the run: from here on, the user's own seeding faults show.
+            seed_all(derive_seed(options.seed, "run", ctx.dp_rank), ctx.device)
+            setup = as_setup(call_with_context(recipe.dist_wrapper, model, ctx), model)
+            names.adopt(setup.model, setup.rename)
+            optimization = _optimization(recipe, setup, model)
+            del model
+        probes.watch(setup.model, names)
+        rank = _Rank(
+            ctx=ctx,
+            recipe=recipe,
+            work=work,
+            probes=probes,
+            setup=setup,
+            names=names,
+            reader=ModelReader(setup, names),
+            optimization=optimization,
+            graphs_before=graphs_before,
+        )
+        if setup.grad_scale is not None:
+            stack.enter_context(compat.on_unscale(rank.note_unscale))
+        yield rank
+
+
+def _optimization(recipe: Recipe, setup: Setup, plain: torch.nn.Module) -> Optimization:
+    own = setup.optimizer
+    is_factory = callable(own) and (isinstance(own, type) or not hasattr(own, "step"))
+    if own is None or is_factory:
+        return make_optimization(own or recipe.optim, setup.model, plain)
+    return as_optimization(own, "Setup(optimizer=...)")
+
+
+@dataclass(kw_only=True)
+class _Rank:
+    ctx: Context
+    recipe: Recipe
+    work: RankWork
+    probes: RankProbes
+    setup: Setup
+    names: Names
+    reader: ModelReader
+    optimization: Optimization
+    graphs_before: int
+    is_unscaled: bool = False
+    """Whether a scaler has divided this step's gradients by its scale."""
+
+    def run_step(self, step: int, emit: Emit) -> None:
+        emit(self.backward(step))
+        emit(self._after_backward(step))
+        writes = self.optimization.gradient_writes()
+        emit(self._update(step))
+        emit(self._after_step(step))
+        self.optimization.clear_grads(self.reader.trained(), self.work.options.set_to_none, writes)
+
+    def describe(self) -> SetupDone:
+        given = {f.name: getattr(self.setup, f.name) not in (None, False) for f in fields(Overrides)}
+        return SetupDone(
+            step=0,
+            params=self.reader.params(),
+            buffers=self.reader.buffers(),
+            facts=self.reader.facts(self.optimization.held()),
+            overrides=Overrides(**given),
+            wrappers=frozenset(self.reader.wrappers()),
+            units=self.reader.units(),
+            notes=(self.optimization.note,) if self.optimization.note else (),
+            recorded=self.probes.drain(),
+        )
+
+    def backward(self, step: int) -> BackwardDone:
+        model, batch = self.setup.model, self.work.batches[step]
+        random, generators = random_state(self.ctx.device), generator_states(model, self.names)
+        self.is_unscaled = False
+        if self.setup.forward_backward is None:
+            losses = self._accumulate(step, batch.micro)
+        else:
+            whole = fresh_copy(batch.whole, self.ctx.device)
+            with self.probes.phase("forward_backward", step):
+                losses = _as_losses(self.setup.forward_backward(model, whole))
+        return BackwardDone(
+            step=step,
+            random=random,
+            generators=generators,
+            loss=replace(losses[0], values=tuple(x.values[0] for x in losses)) if losses else None,
+            grads=self._unscaled_grads(),
+            grad_scale=self._grad_scale(),
+            is_compiled=compat.compiled_graphs() > self.graphs_before,
+            broadcast_buffers=self.reader.broadcast_buffers(),
+            recorded=self.probes.drain(),
+        )
+
+    def note_unscale(self) -> None:
+        self.is_unscaled = True
+
+    def _accumulate(self, step: int, batches: Sequence[Any]) -> list[Loss]:
+        model, loss_fn = self.setup.model, self.setup.loss_fn or self.recipe.loss_fn
+        backward, losses = self.setup.backward or Tensor.backward, []
+        for number, batch in enumerate(batches, 1):
+            batch = fresh_copy(batch, self.ctx.device)
+            sync = number == len(batches) or self.work.options.sync_each_micro_batch
+            with nullcontext() if sync else compat.without_sync(model):
+                with self.probes.phase("forward", step):
+                    loss = compute_loss(loss_fn, model, batch)
+                with self.probes.phase("backward", step):
+                    backward(share_of(loss, len(batches)))
+            losses += _as_losses(loss)
+        return losses
+
+    def _after_backward(self, step: int) -> AfterBackwardDone:
+        random = random_state(self.ctx.device)
+        ran = self._run_hook(self.setup.after_backward or self.recipe.after_backward, step)
+        grads = self._unscaled_grads() if ran else None
+        return AfterBackwardDone(step=step, random=random, grads=grads, recorded=self.probes.drain())
+
+    def _update(self, step: int) -> UpdateDone:
+        random, skipped = random_state(self.ctx.device), False
+        with self.probes.phase("optimizer", step):
+            with self._watching_settings() as settings:
+                if self.setup.step is None:
+                    self.optimization.step()
+                else:
+                    skipped = self.setup.step(self.setup.model, self.optimization.as_given) is False
+            self.optimization.schedule()
+        return UpdateDone(
+            step=step,
+            random=random,
+            params=self.reader.params(),
+            optimizer=self._view_optimizers(settings),
+            skipped=skipped,
+            recorded=self.probes.drain(),
+        )
+
+    def _after_step(self, step: int) -> AfterStepDone:
+        random, is_last = random_state(self.ctx.device), step == len(self.work.batches) - 1
+        ran = self._run_hook(self.setup.after_step or self.recipe.after_step, step)
+        return AfterStepDone(
+            step=step,
+            random=random,
+            params=self.reader.params() if ran else None,
+            optimizer=self._view_optimizers({}) if ran and is_last else None,
+            buffers=self.reader.buffers(),
+            recorded=self.probes.drain(last=is_last),
+        )
+
+    def _run_hook(self, hook: Callable[..., Any] | None, step: int) -> bool:
+        if hook is not None:
+            ctx = replace(self.ctx, step=step, optimizer=self.optimization.as_given)
+            with self.probes.phase("optimizer", step):
+                call_with_context(hook, self.setup.model, ctx)
+        return hook is not None
+
+    @contextmanager
+    def _watching_settings(self) -> Iterator[dict[int, Settings]]:
+        """Reads each optimizer's settings as it steps. The user's own step may set them first."""
+        settings: dict[int, Settings] = {}
+        with ExitStack() as stack:
+            for given in self.optimization.optimizers:
+                optimizer = unwrapped(given)
+                if self.setup.step is None and optimizer is given:
+                    settings.update(read_settings(optimizer))
+                else:
+                    stack.enter_context(
+                        compat.before_step(optimizer, lambda o: settings.update(read_settings(o)))
+                    )
+            yield settings
+
+    def _view_optimizers(self, settings: Mapping[int, Settings]) -> OptimizerView:
+        states = {
+            id(param): getattr(optimizer, "state", {}).get(param, {})
+            for optimizer in map(unwrapped, self.optimization.optimizers)
+            for group in optimizer.param_groups
+            for param in group["params"]
+        }
+        slots = {name: slot for name, slot in self.reader.slots().items() if size_of(slot.value())}
+        return OptimizerView(
+            settings={n: settings[id(s.trained)] for n, s in slots.items() if id(s.trained) in settings},
+            state={
+                name: summarize_state(states[id(slot.trained)], slot)
+                for name, slot in slots.items()
+                if id(slot.trained) in states
+            },
+        )
+
+    def _grad_scale(self) -> float:
+        """The factor that the gradients carry right now."""
+        scale = self.setup.grad_scale
+        return 1.0 if scale is None or self.is_unscaled else float(scale())
+
+    def _unscaled_grads(self) -> Shards | None:
+        grads, scale = self.reader.grads(), self._grad_scale()
+        if grads is None or scale == 1:
+            return grads
+        return {
+            name: shard if shard.data is None else replace(shard, data=shard.data / scale)
+            for name, shard in grads.items()
+        }
+
+
+def _as_losses(loss: Any) -> list[Loss]:
+    if loss is None:
+        return []
+    if isinstance(loss, int | float):
+        return [Loss((float(loss),), torch.float32)]
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise TypeError(
+            "Setup(forward_backward=...) must return the mean loss of the rank's batch as a "
+            f"scalar, or None; got {loss!r}."
+        )
+    if unfinished := compat.unfinished_reduction(loss):
+        ranks, order = unfinished
+        return [Loss((float(plain_data(loss)),), loss.dtype, partial_over=ranks, order=order)]
+    shard = shard_of(loss)
+    # The ranks' losses are averaged, so each term of a partial sum stands for all the terms.
+    return [Loss((float(plain_data(loss)) * shard.weight * shard.terms,), loss.dtype)]

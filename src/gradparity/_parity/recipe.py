@@ -1,0 +1,220 @@
+"""The user's callables, and the parts of a step that the ranks and the reference share."""
+
+from dataclasses import field
+from gradparity._parity.compat import write_count
+
+import copy
+import inspect
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
+from gradparity._mesh import positional_parameters
+from torch import Tensor, nn
+
+from gradparity._randomness import seed_all
+from gradparity._shards.compat import plain_data
+import math
+from collections.abc import Mapping
+from typing import Any
+import torch
+from torch import Tensor, nn
+from gradparity._parity.batches import tensors_in
+from gradparity._shards.compat import is_dtensor
+
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The user's callables, under the names of `check_parity`'s arguments."""
+
+    ref_builder: Callable[[], nn.Module]
+    dist_wrapper: Callable[..., Any]
+    optim: Callable[..., Any]
+    loss_fn: Callable[[Any, Any], Any] | None = None
+    after_backward: Callable[..., Any] | None = None
+    after_step: Callable[..., Any] | None = None
+
+    def arguments(self) -> Mapping[str, Any]:
+        return {entry.name: getattr(self, entry.name) for entry in fields(self)}
+
+
+def build_model(recipe: Recipe, seed: int, device: torch.device) -> nn.Module:
+    seed_all(seed, device)
+    model = recipe.ref_builder()
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"ref_builder() must return an nn.Module; got {type(model).__name__}.")
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        raise ValueError("The model has lazy parameters. Run one forward inside ref_builder.")
+    return model
+
+
+def compute_loss(loss_fn: Callable[..., Any] | None, model: nn.Module, batch: Any) -> Tensor:
+    return require_scalar((loss_fn or default_loss)(model, batch))
+
+
+
+
+
+
+
+
+
+def default_loss(model: nn.Module, batch: Any) -> Tensor:
+    if isinstance(batch, Mapping):
+        output = model(**batch)
+    else:
+        output = model(*batch) if isinstance(batch, tuple | list) else model(batch)
+    own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if own is not None:
+        output = own
+    outputs = [tensor for tensor in tensors_in(output) if tensor.is_floating_point()]
+    if not outputs:
+        raise TypeError(
+            f"The model returned a {type(output).__name__} with no floating-point tensor in it, "
+            "so there is no default loss. Pass loss_fn(model, batch)."
+        )
+    first, *rest = (_project(tensor, seed) for seed, tensor in enumerate(outputs))
+    return sum(rest, first)
+
+
+def _project(output: Any, seed: int) -> Tensor:
+    """Weights each sample's outputs at random. A plain sum is constant after softmax or a norm."""
+    whole: Tensor = output.full_tensor() if is_dtensor(output) else output
+    if not whole.dim():
+        return whole
+    rows = whole.reshape(len(whole), -1).to(torch.promote_types(whole.dtype, torch.float32))
+    generator = torch.Generator().manual_seed(seed)
+    weights = torch.randn(rows.shape[1], generator=generator, dtype=torch.float32, device="cpu")
+    weights /= math.sqrt(rows.shape[1])  # not afterwards, for the reason in `share_of`
+    projected = (rows * weights.to(rows)).sum(1)  # not a matmul, which TF32 or autocast would round
+    # Under a linear loss the last bias has the same gradient on all ranks, reduced or not. This
+    # bend makes it depend on the data, with a slope between 1 and 2 at any scale.
+    return (projected + nn.functional.softplus(projected)).mean()
+
+
+def share_of(loss: Tensor, micro_batches: int) -> Tensor:
+    """What one micro-batch's loss adds to their mean."""
+    if micro_batches == 1:
+        return loss
+    # On CUDA, torch 2.11's Inductor fails on a Python number that compiled autograd has saved.
+    return loss / (micro_batches if is_dtensor(loss) else torch.tensor(micro_batches, device="cpu"))
+
+
+def require_scalar(loss: object) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise TypeError(f"loss_fn(model, batch) must return a scalar tensor; got {got}.")
+    return loss
+
+
+@dataclass(frozen=True)
+class Optimization:
+    optimizers: Sequence[Any]
+    schedulers: Sequence[Any] = ()
+    note: str = ""
+
+    @property
+    def as_given(self) -> Any:
+        """What hooks and `Setup(step=...)` get: the optimizer, or a list if there are several."""
+        return self.optimizers[0] if len(self.optimizers) == 1 else list(self.optimizers)
+
+    def held(self) -> list[Tensor]:
+        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
+        return [param for group in groups for param in group["params"]]
+
+    def step(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer.step()
+
+    def schedule(self) -> None:
+        for scheduler in self.schedulers:
+            with warnings.catch_warnings():
+                # After a skipped step the scheduler warns, wrongly, of the order of calls.
+                warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+                scheduler.step()
+
+    def gradient_writes(self) -> int:
+        return sum(write_count(param.grad) for param in self.held() if param.grad is not None)
+
+    def clear_grads(self, params: Iterable[Tensor], set_to_none: bool, writes: int) -> None:
+        """Clears through the optimizers, unless the user's own code has zeroed the gradients.
+
+        `writes` is `gradient_writes()` from before the update. It tells gradients that were zeroed
+        from a shard that was zero anyway.
+        """
+        held = self.held()
+        grads = (plain_data(param.grad) for param in held if param.grad is not None)
+        has_grads = any(param.grad is not None for param in held)
+        was_written = has_grads and self.gradient_writes() != writes
+        if not was_written or any(grad.any() for grad in grads):
+            for optimizer in self.optimizers:
+                optimizer.zero_grad(**{} if set_to_none else {"set_to_none": False})
+        held_ids = set(map(id, held))
+        for param in params:
+            if id(param) not in held_ids:
+                param.grad = None
+
+
+def make_optimization(
+    optim: Callable[..., Any], model: nn.Module, inner: nn.Module
+) -> Optimization:
+    """`inner` is the plain model inside `model`, for a factory that reaches for what DDP hides."""
+    parameters = positional_parameters(optim)
+    if not parameters or parameters[0].name != "model":
+        return as_optimization(_call_with_parameters(optim, model), "optim")
+    try:
+        return as_optimization(optim(model), "optim")
+    except (AttributeError, LookupError, TypeError) as error:
+        if inner is model or inner not in model.modules():
+            raise
+        note = (
+            f"optim raised {type(error).__name__} on the wrapped model ({error}), so it was given "
+            "the plain model inside."
+        )
+    return replace(as_optimization(optim(inner), "optim"), note=note)
+
+
+def _call_with_parameters(optim: Callable[..., Any], model: nn.Module) -> Any:
+    parameters = list(model.parameters())
+    try:
+        return optim(parameters)
+    except AttributeError as error:
+        if error.obj is not parameters:
+            raise
+        raise TypeError(
+            f"optim gets a list of parameters, but it asks for .{error.name}. To get the model, "
+            "name its first parameter `model`: lambda model: SGD(model.parameters())."
+        ) from None
+
+
+def as_optimization(made: Any, argument: str) -> Optimization:
+    """An object's type says whether it is an optimizer or a scheduler, not its position."""
+    groups = made if isinstance(made, tuple | list) else [made]
+    parts = [p for g in groups for p in (g if isinstance(g, tuple | list) else [g]) if p is not None]
+    optimizers = [part for part in parts if hasattr(part, "param_groups")]
+    schedulers = [part for part in parts if not hasattr(part, "param_groups")]
+    if not optimizers or not all(hasattr(part, "step") for part in parts):
+        raise TypeError(
+            f"{argument} must give an optimizer or (optimizer, scheduler), where each may also be "
+            f"a list; got {type(made).__name__}."
+        )
+    for part in parts:
+        _require_plain_step(part, argument)
+    return Optimization(optimizers, schedulers)
+
+
+def _require_plain_step(part: Any, argument: str) -> None:
+    if isinstance(part, torch.optim.LBFGS) and argument == "optim":
+        raise TypeError(
+            "LBFGS cannot be checked: it runs several forward and backward passes inside one step, "
+            "and branches on the loss. Check the set-up with another optimizer, such as SGD."
+        )
+    if isinstance(part, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        raise TypeError(
+            f"{argument} gives a ReduceLROnPlateau, whose step needs a metric. Leave it out there, "
+            "and step it in after_step, which gets ctx.optimizer."
+        )

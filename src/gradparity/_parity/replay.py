@@ -1,0 +1,269 @@
+"""One step's forward and backward on the reference, in every variation that a stage asks for."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from gradparity._diagnosis.failure import Mistake
+from gradparity._diagnosis.origin import Trace, tracing, tracing_params
+from gradparity._parity.arithmetic import Arithmetic, perturb, restoring, rounding_unit
+from gradparity._parity.events import BackwardDone
+from gradparity._parity.passes import End, Pass, Start
+from gradparity._parity.plan import Check, State
+from gradparity._tolerance.compare import eps
+from gradparity._tolerance.noise import Perturbation, Replays, Tensors
+from gradparity._wording import name_dtype
+
+LOSS = "(loss)"
+"""The loss's key beside the gradients. A parameter may be called `loss`."""
+_REPEATS = 3
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One way for the plain model to take a step's batches."""
+
+    description: str
+    starts: Sequence[Start]
+    is_joined: bool = False
+    """Whether its result is meant to be that of one process, and not the mean of the ranks'."""
+    is_one_batch: bool = False
+    """Whether that process takes all the rows at once."""
+    unit: float = 0.0
+    """How far off it may be itself, relative to the gradients."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepReplay:
+    check: Check
+    step: int
+    rank_starts: Sequence[Start]
+    """By data rank."""
+    reading: Reading
+    arithmetic: Arithmetic
+    ranks_with_loss: Sequence[int]
+    ranks_compile: bool
+    repeats_itself: bool = True
+    keeps_dtype: bool = False
+    """Whether all replays must compute in `arithmetic`'s dtype, since masks depend on it."""
+
+    def run(self, starts: Sequence[Start] = (), arithmetic: Arithmetic | None = None) -> Pass:
+        replayer = self.check.reference.replayer
+        return replayer.run(starts or self.reading.starts, arithmetic or self.arithmetic)
+
+    def try_run(self) -> Pass | None:
+        try:
+            return self.run()
+        except Exception:  # a fixed batch size, or too little memory for the joined batch
+            return None
+
+    def outputs(self, done: Pass) -> dict[str, Tensor]:
+        """The loss and the gradients."""
+        dtype = torch.promote_types(done.ends[0].loss_dtype, torch.float32)
+        loss = torch.tensor(self.mean_loss(done.ends), dtype=dtype, device="cpu")
+        return {LOSS: loss, **done.grads}
+
+    def mean_loss(self, ends: Sequence[End]) -> float:
+        """Over the ranks that have a loss."""
+        if len(ends) > 1 and self.ranks_with_loss:
+            ends = [ends[self.check.layout.dp_rank(rank)] for rank in self.ranks_with_loss]
+        return sum(end.loss for end in ends) / len(ends)
+
+    def replays(self) -> Replays:
+        return Replays(
+            perturbed=lambda perturbation: self.outputs(self.perturbed(perturbation)),
+            modelled=lambda: map(self.outputs, self.modelled()),
+            unit=max(self.unit, rounding_unit(*self._param_dtypes())),
+        )
+
+    def perturbed(self, perturbation: Perturbation, starts: Sequence[Start] = ()) -> Pass:
+        values = self.check.reference.plain.values()
+        with restoring(values):
+            perturb(values.values(), perturbation, self.unit)
+            return self.as_declared(starts, perturbation)
+
+    def modelled(self) -> Iterator[Pass]:
+        """Passes with a rounding that perturbed weights do not show."""
+        precision, graph = self.check.plan.precision, self.check.reference.replayer.graph
+        if precision.compute is not None or precision.reduce is not None:
+            yield self.as_declared()
+        if not self.repeats_itself:
+            yield from (self.run() for _ in range(_REPEATS))
+        if not self.runs_other_kernels:
+            return
+        # For other shapes cuDNN may pick other kernels, of which only some use TF32.
+        if self.check.reference.device.type == "cuda":
+            yield self.run(arithmetic=replace(self.arithmetic, tf32=False))
+        if graph is not None and graph.has_log_softmax and not graph.is_compiled:
+            yield self.run(arithmetic=replace(self.arithmetic, shifts_log_softmax=True))
+
+    def as_declared(
+        self, starts: Sequence[Start] = (), perturbation: Perturbation | None = None
+    ) -> Pass:
+        run, starts = self.check.reference.replayer.run, starts or self.reading.starts
+        first, *others = self.declared_arithmetics()
+        try:
+            return run(starts, first, perturbation)
+        except RuntimeError:  # it mixes in fp32 tensors of its own, so the ranks must use autocast
+            if not others:
+                raise
+        return run(starts, others[0], perturbation)
+
+    def declared_arithmetics(self) -> list[Arithmetic]:
+        """The ways in which the ranks may compute in the declared precision."""
+        precision, own = self.check.plan.precision, self.arithmetic
+        declared = replace(own, reduce_dtype=precision.reduce or own.reduce_dtype)
+        if precision.compute is None or self.keeps_dtype:
+            return [declared]
+        return [
+            replace(declared, param_dtype=precision.compute, units=self._units(precision.compute)),
+            replace(declared, autocast=precision.compute),
+        ]
+
+    def traced(self, dp_rank: int, perturbation: Perturbation | None = None) -> Trace:
+        """One data rank's pass, module by module."""
+        plain, starts = self.check.reference.plain, self.reading.starts
+        start = (starts if len(starts) > 1 else self.rank_starts)[dp_rank]
+        with tracing(plain.model, plain.names) as trace, tracing_params(plain.params, trace):
+            if perturbation is None:
+                self.run([start])
+            else:
+                self.perturbed(perturbation, [start])
+        return trace
+
+    def own_gradients(self) -> Iterator[Tensors]:
+        starts = self.reading.starts if len(self.reading.starts) > 1 else self.rank_starts
+        if len(starts) > 1:
+            yield from (self.run([start]).grads for start in starts)
+
+    def mistakes(self) -> Iterator[Mistake]:
+        """The loss and the gradients that each common mistake would give."""
+        count = self.check.plan.accumulate
+        if self.reading.is_joined:
+            detail = "the plain model gives the same when it too is run on each batch apart"
+            yield Mistake("depends_on_split", detail, self.outputs(self.run(self.rank_starts)))
+        if count > 1:
+            last = [replace(s, micro_batches=s.micro_batches[-1:]) for s in self.rank_starts]
+            grads = {name: grad / count for name, grad in self.run(last).grads.items()}
+            yield Mistake("not_accumulated", "it is the gradient of the last micro-batch", grads)
+        for training, mode in ((False, "eval"), (True, "train")):
+            if any(own["training"] != training for own in self.rank_starts[0].attributes):
+                starts = [_in_mode(start, training) for start in self.reading.starts]
+                detail = f"the plain model gives the same in {mode} mode"
+                try:
+                    yield Mistake("training_mode", detail, self.outputs(self.run(starts)))
+                except Exception:  # the model cannot run so, and therefore the ranks did not
+                    continue
+
+    def lower_precisions(self, same_loss: bool) -> Iterator[tuple[str, Tensors]]:
+        """The gradients in each precision that is a common accident.
+
+        Equal losses leave only the reduction in doubt. That spares the passes in half precision,
+        which can take minutes on a CPU.
+        """
+        base, guesses = self.arithmetic, {}
+        for dtype in (torch.bfloat16, torch.float16, torch.float32):
+            if any(eps(own) < eps(dtype) for own in self._param_dtypes()):
+                name = name_dtype(dtype)
+                guesses[f"a reduction in {name}"] = replace(base, reduce_dtype=dtype)
+                if not same_loss:
+                    guesses[f"computing in {name}"] = replace(
+                        base, param_dtype=dtype, units=self._units(dtype)
+                    )
+                if not same_loss and dtype.itemsize == 2:
+                    guesses[f"autocast to {name}"] = replace(base, autocast=dtype)
+        guesses["a reduction in float8_e4m3fn"] = replace(base, reduce_dtype=torch.float8_e4m3fn)
+        guesses["a reduction in float8_e5m2"] = replace(base, reduce_dtype=torch.float8_e5m2)
+        if self.check.reference.device.type == "cuda":
+            guesses["computing in TF32"] = replace(base, tf32=True)
+        for description, arithmetic in guesses.items():
+            try:
+                yield description, self.run(arithmetic=arithmetic).grads
+            except RuntimeError:  # the model cannot run so, and therefore the ranks did not
+                continue
+
+    @property
+    def coarsest_eps(self) -> float:
+        """The epsilon of the coarsest dtype that the gradients are known to pass through."""
+        precision = self.check.plan.precision
+        return max(eps(precision.compute), eps(precision.reduce), eps(self.arithmetic.reduce_dtype))
+
+    @cached_property
+    def own_dtype(self) -> torch.dtype:
+        """The coarsest dtype that the reference computes in, apart from scaled float8."""
+        graph = self.check.reference.replayer.graph
+        seen = graph.dtypes if graph is not None else ()
+        return max((d for d in seen if d.itemsize > 1), key=eps, default=torch.float32)
+
+    @cached_property
+    def unit(self) -> float:
+        """How far to perturb. The reference's own low precision counts only in other kernels."""
+        own = self.own_dtype if self.runs_other_kernels else None
+        return max(rounding_unit(self.check.plan.precision.compute, own), self.reading.unit)
+
+    @cached_property
+    def runs_other_kernels(self) -> bool:
+        """Whether the ranks run other kernels than the reference, and not just on other data."""
+        layout, device = self.check.layout, self.check.reference.device
+        return (
+            self.reading.is_joined
+            or layout.world_size > layout.dp_size
+            or self.ranks_compile
+            or (device.type == "cuda" and torch.backends.cudnn.benchmark)
+        )
+
+    def _param_dtypes(self) -> set[torch.dtype]:
+        return {param.dtype for param in self.check.reference.plain.params.values()}
+
+    def _units(self, dtype: torch.dtype) -> dict[str, torch.dtype | None]:
+        return units_for(self.check, dtype, self.ranks_compile)
+
+
+def replay_of(check: Check, state: State, events: Sequence[BackwardDone]) -> StepReplay:
+    """The replay of each data rank's own batch, from that rank's state."""
+    starts = [_start(check, state, events, dp_rank) for dp_rank in range(check.layout.dp_size)]
+    compiles, own = any(event.is_compiled for event in events), check.reference.arithmetic
+    dtypes = [param.dtype for param in check.reference.plain.params.values()]
+    dtype = own.param_dtype or max(dtypes, key=eps)
+    return StepReplay(
+        check=check,
+        step=events[0].step,
+        rank_starts=starts,
+        reading=Reading("each rank's batch apart", starts),
+        arithmetic=replace(own, units=units_for(check, dtype, compiles)),
+        ranks_with_loss=[rank for rank, event in enumerate(events) if event.loss is not None],
+        ranks_compile=compiles,
+    )
+
+
+def units_for(check: Check, dtype: torch.dtype, compiles: bool) -> dict[str, torch.dtype | None]:
+    """The FSDP units that a pass in `dtype` imitates. In fp32 they change too little to matter."""
+    if eps(dtype) <= eps(torch.float32):
+        return {}
+    # Hooks would change what a compiled reference compiles.
+    return {} if compiles and check.plan.reference.wrapper else dict(check.units)
+
+
+def _start(check: Check, state: State, events: Sequence[BackwardDone], dp_rank: int) -> Start:
+    layout = check.layout
+    event = next(event for rank, event in enumerate(events) if layout.dp_rank(rank) == dp_rank)
+    sources = {name: layout.dp_rank(rank) for name, rank in event.broadcast_buffers.items()}
+    by_source = {s: check.buffers_of(state.buffers, s).tensors() for s in {dp_rank, *sources.values()}}
+    own = by_source[dp_rank]
+    received = {name: by_source[s][name] for name, s in sources.items() if name in by_source[s]}
+    return Start(
+        micro_batches=check.plan.feed.steps[event.step].by_rank[dp_rank].micro,
+        random=event.random,
+        buffers={**own, **received},
+        attributes=state.attributes[dp_rank],
+        generators=event.generators,
+        grad_scale=events[0].grad_scale,
+        follows=sources if check.plan.options.sync_each_micro_batch else {},
+    )
+
+
+def _in_mode(start: Start, training: bool) -> Start:
+    return replace(start, attributes=[own | {"training": training} for own in start.attributes])

@@ -1,0 +1,189 @@
+"""The `setup` stage: the ranks must start as the reference does."""
+
+from functools import partial
+from torch import Tensor
+from gradparity._diagnosis.diagnose import diagnose
+from gradparity._parity.events import SetupDone
+from gradparity._parity.plan import Check, State
+from gradparity._parity.recipe import build_model
+from gradparity._parity.scorecard import Mismatch
+from gradparity._randomness import derive_seed
+from gradparity._shards.assemble import Gathered, same_bits
+from gradparity._shards.reader import ParamFacts
+from gradparity._tolerance.compare import compare
+from gradparity._tolerance.values import exactly
+from gradparity._wording import some
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from gradparity._findings import Finding
+from gradparity._shards.assemble import FullTensor
+from gradparity._wording import name_dtype
+
+
+def check_setup(check: Check, events: Sequence[SetupDone]) -> State:
+    plain = check.reference.plain
+    _require_weights(check)
+    actual = check.gathered({**event.params, **event.buffers} for event in events)
+    own = plain.values() | plain.buffers()
+    found = _structure_findings(check, events, actual, own)
+    expected = {name: tensor for name, tensor in own.items() if name not in found}
+    _adopt_own_init(check, actual, expected)
+    _round_to_declared_storage(check, actual, expected)
+    results = compare(actual, expected, partial(exactly, expected))
+    check.card.score("setup", 0, results)
+    failed = [result for result in results if not result.passed]
+    found |= {f.name: f for f in diagnose("setup", 0, failed, actual, expected, check.evidence())}
+    if found:
+        raise Mismatch([found[name] for name in dict.fromkeys([*own, *found]) if name in found])
+    params = check.gathered(event.params for event in events)
+    if check.overrides.own_init or check.storage_eps:
+        plain.load_params(params.tensors())
+    return State(
+        params=params,
+        buffers=[event.buffers for event in events],
+        attributes=[plain.attributes()] * check.layout.dp_size,
+    )
+
+
+def _require_weights(check: Check) -> None:
+    if check.reference.on_meta and not check.overrides.own_init:
+        raise ValueError(
+            f"ref_builder left tensors on the meta device ({some(check.reference.on_meta)}), so "
+            "the reference has no weights. Initialise them in the wrapper and return "
+            "Setup(model, own_init=True), or build real weights and move them to meta there."
+        )
+
+
+def _adopt_own_init(check: Check, actual: Gathered, expected: dict[str, Tensor]) -> None:
+    """With `own_init`, the ranks' first replica is what the others must equal."""
+    if not check.overrides.own_init:
+        return
+    ranks, constants = actual.tensors(), _constant_buffers(check, actual, expected)
+    chosen = [
+        name
+        for name, tensor in expected.items()
+        if name in ranks and name not in constants
+        if actual[name].replicas and ranks[name].shape == tensor.shape
+    ]
+    if check.card.exempt("own_init", "setup", 0, chosen, evidence=check.overrides.own_init):
+        for name in chosen:
+            expected[name].copy_(ranks[name])
+    transient = check.reference.plain.transient_buffers()
+    check.card.note(
+        "The wrapper initialised the model, so these buffers, which no checkpoint restores, were "
+        "taken on trust: {}.",
+        (name for name in chosen if name in transient),
+    )
+    check.card.caveat(
+        "equal_shards",
+        "The ranks drew the same shard of {}, so its parts start as copies of each other. Seed the "
+        "ranks apart, or initialise through the DTensor.",
+        (name for name in chosen if _has_equal_shards(actual, name)),
+    )
+
+
+def _has_equal_shards(actual: Gathered, name: str) -> bool:
+    """A constant, such as a norm's ones, is rightly the same in each shard."""
+    by_place = {(s.box, s.span): s.data for _, s in actual.shards(name) if s.data is not None}
+    varied = [t for t in by_place.values() if t.numel() and (t != t.flatten()[0]).any()]
+    return any(same_bits(left, right) for left, right in itertools.combinations(varied, 2))
+
+
+def _constant_buffers(check: Check, actual: Gathered, own: Mapping[str, Tensor]) -> set[str]:
+    """Buffers that no checkpoint holds and no seed changes: an initialisation must keep these."""
+    reference = check.reference
+    names = (reference.plain.transient_buffers() & own.keys()) - set(reference.on_meta)
+    changed = [
+        name
+        for name in names
+        if not all(same_bits(r.tensor.cpu(), own[name].cpu()) for r in actual[name].replicas)
+    ]
+    if not changed:
+        return names
+    seed = derive_seed(check.plan.options.seed, "another")
+    other = dict(build_model(reference.recipe, seed, reference.device).named_buffers())
+    return names - {n for n in changed if n in other and not same_bits(other[n].cpu(), own[n].cpu())}
+
+
+def _round_to_declared_storage(check: Check, actual: Gathered, expected: dict[str, Tensor]) -> None:
+    storage = check.plan.precision.optimizer
+    stored = [
+        name
+        for name, tensor in expected.items()
+        if tensor.dtype != storage
+        if any(s.data is not None and s.data.dtype == storage for _, s in actual.shards(name))
+    ]
+    if check.card.exempt("declared_precision", "setup", 0, stored, evidence=storage is not None):
+        expected.update({name: expected[name].to(storage) for name in stored})
+
+
+def _structure_findings(
+    check: Check, events: Sequence[SetupDone], actual: Gathered, own: Mapping[str, Tensor]
+) -> dict[str, Finding]:
+    """At most one finding for each tensor, for what differs other than its values."""
+    found: dict[str, Finding] = {}
+
+    def add(name: str, ranks: Iterable[int], cause: str, detail: str) -> None:
+        known = found.get(name)
+        if known is None or known.cause == cause:
+            found[name] = Finding(
+                stage="setup",
+                step=0,
+                name=name,
+                ranks=tuple(sorted({*ranks, *(known.ranks if known else ())})),
+                error=math.inf,
+                tolerance=0.0,
+                cause=cause,
+                detail=detail,
+            )
+
+    expected = check.reference.facts()
+    # Behind these the optimizer may rightly hold master copies. The update stage judges it.
+    may_hold_copies = check.overrides.step or check.overrides.read_params
+    for rank, event in enumerate(events):
+        for name, cause, detail in _differences(expected, event.facts):
+            is_copy = cause == "not_in_optimizer" and may_hold_copies
+            if not check.card.exempt("unseen_optimizer", "setup", 0, [name], evidence=is_copy):
+                add(name, [rank], cause, detail)
+    for name, tensor in own.items():
+        if name not in actual:
+            detail = "no rank has it; if it was renamed, give Setup(rename=)"
+            add(name, range(len(events)), "missing", detail)
+        for rank, shard in actual.shards(name):
+            stored = tensor.dtype if shard.data is None else shard.data.dtype
+            if stored != check.plan.precision.optimizer and _is_coarser(stored, tensor.dtype):
+                sides = f"{name_dtype(stored)} on the ranks and {name_dtype(tensor.dtype)}"
+                add(name, [rank], "precision", f"it is stored in {sides} in the reference")
+    for name in actual:
+        if name not in own:
+            add(name, actual[name].ranks, "unexpected", "the reference has no tensor of this name")
+    return found
+
+
+def _is_coarser(dtype: torch.dtype, than: torch.dtype) -> bool:
+    both_float = dtype.is_floating_point and than.is_floating_point
+    return both_float and torch.finfo(dtype).eps > torch.finfo(than).eps
+
+
+def _differences(expected: Mapping[str, ParamFacts], actual: Mapping[str, ParamFacts]) -> Iterator[tuple[str, str, str]]:
+    holders: dict[str, str] = {}
+    for alias, have in actual.items():
+        own = expected.get(alias)
+        if own is None:
+            continue
+        name, partner = own.first_name, expected.get(have.first_name)
+        if (holder := holders.setdefault(name, have.first_name)) != have.first_name:
+            yield name, "untied", f"{holder} and {alias} are one parameter in the reference only"
+        elif partner is not None and partner.first_name != name:
+            yield name, "untied", f"{have.first_name} and {alias} are tied on the ranks only"
+        elif have.requires_grad != own.requires_grad:
+            side = "in the reference" if have.requires_grad else "on the ranks"
+            yield name, "requires_grad", f"it is frozen {side} only"
+        elif own.requires_grad and own.in_optimizer > have.in_optimizer:
+            yield name, "not_in_optimizer", "the ranks' optimizer does not hold this parameter"

@@ -1,1 +1,0 @@
-"""Walks the reference through the stages behind the ranks, and has each one judged."""

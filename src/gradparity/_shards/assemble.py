@@ -1,0 +1,289 @@
+"""Joins the ranks' shards into full tensors, and keeps apart the replicas that differ."""
+
+from dataclasses import replace
+from gradparity._shards.shard import put, size_of, take
+
+import math
+import mmap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradparity._mesh import Layout
+from gradparity._shards.shard import Shard, Shards
+import ctypes
+import hashlib
+import torch
+from torch import Tensor
+
+# Larger tensors are joined anew at each use, so that the caller never holds a second whole model.
+_CACHED_ELEMENTS = 1 << 14
+_MAPPED_BYTES = 1 << 20
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+Held = tuple[int, Shard]
+
+
+@dataclass(frozen=True)
+class Replica:
+    """One version of a whole tensor, and the ranks that hold it or a part of it."""
+
+    tensor: Tensor
+    ranks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class FullTensor:
+    """A tensor as the ranks have it. With no `replicas`, none has values, or there is a `problem`."""
+
+    replicas: tuple[Replica, ...]
+    shards: tuple[Held, ...]
+    unequal_replicas: tuple[int, ...] = ()
+    """Ranks that differ only in their data, and yet hold different values."""
+    problem: str = ""
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return tuple(sorted({rank for rank, _ in self.shards}))
+
+
+class Gathered(Mapping[str, FullTensor]):
+    """The tensors of one stage, under the reference's first name for each.
+
+    Where replicas differ, the first is the one that ranks at position `model_rank` hold.
+    """
+
+    def __init__(
+        self,
+        by_rank: Mapping[int, Shards],
+        layout: Layout,
+        first_names: Mapping[str, str] | None = None,
+        model_rank: int = 0,
+    ) -> None:
+        self.by_rank = by_rank
+        self._layout, self._first_names, self._model_rank = layout, first_names, model_rank
+        self._cache: dict[str, FullTensor] = {}
+        self._held: dict[str, dict[str, list[Held]]] = {}
+        first = first_names or {}
+        given = {first.get(n, n) for ps in by_rank.values() for n in ps if not ps[n].is_fallback}
+        for rank, shards in by_rank.items():
+            for alias, shard in shards.items():
+                name = first.get(alias, alias)
+                if not (shard.is_fallback and name in given):
+                    self._held.setdefault(name, {}).setdefault(alias, []).append((rank, shard))
+
+    def __getitem__(self, name: str) -> FullTensor:
+        full = self._cache.get(name) or assemble(list(self._held[name].values()), self._layout, self._model_rank)
+        if math.prod(full.shards[0][1].shape) <= _CACHED_ELEMENTS:
+            self._cache[name] = full
+        return full
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._held
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._held)
+
+    def __len__(self) -> int:
+        return len(self._held)
+
+    def seen_from(self, model_rank: int) -> "Gathered":
+        if model_rank == self._model_rank:
+            return self
+        return Gathered(self.by_rank, self._layout, self._first_names, model_rank)
+
+    def shards(self, name: str) -> list[Held]:
+        """Without joining them."""
+        return [held for group in self._held.get(name, {}).values() for held in group]
+
+    def tensors(self) -> Mapping[str, Tensor]:
+        """The first replica of each tensor that has values: what the reference takes over."""
+        return _FirstReplicas(self, [name for name in self if self._has_data(name)])
+
+    def _has_data(self, name: str) -> bool:
+        return any(shard.data is not None for _, shard in self.shards(name))
+
+
+class _FirstReplicas(Mapping[str, Tensor]):
+    def __init__(self, gathered: Gathered, names: Sequence[str]) -> None:
+        self._gathered, self._names = gathered, dict.fromkeys(names)
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._gathered[name].replicas[0].tensor
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+@dataclass
+class _Version:
+    shard: Shard
+    ranks: list[int]
+
+
+def assemble(groups: Sequence[Sequence[Held]], layout: Layout, model_rank: int) -> FullTensor:
+    """Each group tiles the tensor once or more. Weights tied across stages give several groups."""
+
+    def is_foreign(ranks: Iterable[int]) -> bool:
+        return model_rank > 0 and all(layout.model_rank(rank) != model_rank for rank in ranks)
+
+    groups = [_with_fitting_boxes(group) for group in groups]
+    shards = tuple(held for group in groups for held in group)
+    if problem := _misfit(shards):
+        return FullTensor((), shards, problem=problem)
+    example = next((shard.data for _, shard in shards if shard.data is not None), None)
+    if example is None:
+        return FullTensor((), shards)
+    replicas: list[Replica] = []
+    unequal: set[int] = set()
+    tilings = [tiling for group in groups for tiling in _tilings(group, layout)]
+    for tiling in sorted(tilings, key=lambda held: is_foreign(rank for rank, _ in held)):
+        places = _versions_by_place(tiling)
+        for versions in places:
+            versions.sort(key=lambda version: is_foreign(version.ranks))
+        unequal.update(rank for versions in places for rank in _unequal(versions, layout))
+        for index in range(max(map(len, places), default=1)):
+            chosen = [versions[index if index < len(versions) else 0] for versions in places]
+            ranks = {r for versions in places for v in versions[index:][:1] for r in v.ranks}
+            tensor = _join([version.shard for version in chosen], shards[0][1].shape, example)
+            _add_replica(replicas, Replica(tensor, tuple(sorted(ranks))))
+    return FullTensor(tuple(replicas), shards, tuple(sorted(unequal)))
+
+
+def _with_fitting_boxes(group: Sequence[Held]) -> Sequence[Held]:
+    if not any(shard.other_box for _, shard in group) or not _misfit(group):
+        return group
+    return [(rank, replace(shard, box=shard.other_box or shard.box)) for rank, shard in group]
+
+
+def _add_replica(replicas: list[Replica], new: Replica) -> None:
+    for index, known in enumerate(replicas):
+        if same_bits(known.tensor, new.tensor):
+            replicas[index] = Replica(known.tensor, tuple(sorted({*known.ranks, *new.ranks})))
+            return
+    replicas.append(new)
+
+
+def _misfit(shards: Sequence[Held]) -> str:
+    shape = shards[0][1].shape
+    for rank, shard in shards:
+        if shard.shape != shape:
+            return f"rank {shards[0][0]} has shape {shape}, but rank {rank} has {shard.shape}"
+        if shard.data is not None and shard.data.is_meta:
+            return f"it is still on the meta device on rank {rank}"
+        if shard.data is not None and shard.data.numel() != size_of(shard):
+            return (
+                f"rank {rank} holds {shard.data.numel()} elements, but by its placement it "
+                f"should hold {size_of(shard)}"
+            )
+    return ""
+
+
+def _tilings(group: Sequence[Held], layout: Layout) -> list[Sequence[Held]]:
+    """Stages that shard one tensor in different ways must not overwrite each other's shards."""
+    sizes = {(p.box, p.span): size_of(p) for _, p in group}
+    if sum(sizes.values()) <= math.prod(group[0][1].shape):
+        return [group]
+    stages = sorted({layout.model_rank(rank) for rank, _ in group})
+    if len(stages) == 1:
+        return [[held] for held in group]
+    return [[held for held in group if layout.model_rank(held[0]) == stage] for stage in stages]
+
+
+def _versions_by_place(group: Sequence[Held]) -> list[list[_Version]]:
+    places: dict[Any, list[_Version]] = {}
+    for rank, shard in group:
+        if size_of(shard):
+            versions = places.setdefault((shard.box, shard.span, shard.term), [])
+            same = next((v for v in versions if _same_values(v.shard.data, shard.data)), None)
+            if same is None:
+                versions.append(same := _Version(shard, []))
+            same.ranks.append(rank)
+    return list(places.values())
+
+
+def _same_values(left: Tensor | None, right: Tensor | None) -> bool:
+    if left is None or right is None:
+        return all(side is None or not side.any() for side in (left, right))
+    return same_bits(left, right)
+
+
+def _unequal(versions: Sequence[_Version], layout: Layout) -> list[int]:
+    if len(versions) == 1:
+        return []
+    positions = [{layout.model_rank(rank) for rank in version.ranks} for version in versions]
+    return [
+        rank
+        for version in versions
+        for rank in version.ranks
+        if sum(layout.model_rank(rank) in held for held in positions) > 1
+    ]
+
+
+def _join(shards: Sequence[Shard], shape: tuple[int, ...], example: Tensor) -> Tensor:
+    if len(shards) == 1 and shards[0].terms == 1 and size_of(shards[0]) == math.prod(shape):
+        data = shards[0].data
+        return example.new_zeros(shape) if data is None else data.reshape(shape)
+    full = _zeros(shape, example)
+    is_sum = any(shard.terms > 1 for shard in shards)
+    for shard in shards:
+        if shard.data is not None:
+            data = shard.data.to(full.dtype).flatten()
+            put(full, shard, take(full, shard) + data * shard.weight if is_sum else data)
+    return full
+
+
+def _zeros(shape: tuple[int, ...], example: Tensor) -> Tensor:
+    """Large ones bypass the heap, which would keep the room of each long after it is freed."""
+    size = math.prod(shape) * example.itemsize
+    if size < _MAPPED_BYTES or not example.is_cpu:
+        return example.new_zeros(shape)
+    return torch.frombuffer(mmap.mmap(-1, size), dtype=example.dtype).view(shape)
+
+
+
+
+
+
+
+
+
+
+
+
+def same_bits(left: Tensor, right: Tensor) -> bool:
+    """Equal dtype, shape and values, where NaN equals NaN and -0 equals 0."""
+    if left is right:
+        return True
+    if left.dtype != right.dtype or left.shape != right.shape:
+        return False
+    if left.is_complex():
+        return same_bits(torch.view_as_real(left), torch.view_as_real(right))
+    integers = INTEGERS[left.dtype.itemsize]
+    if torch.equal(left.view(integers), right.view(integers)):
+        return True
+    if left.dtype.itemsize == 1 or not left.is_floating_point():
+        return False
+    return bool(((left == right) | (left.isnan() & right.isnan())).all())
+
+
+def digest(*tensors: Tensor) -> str:
+    """128 bits of the SHA-256 of the tensors' dtypes, shapes and bytes."""
+    hashed = hashlib.sha256()
+    for tensor in tensors:
+        data = tensor.cpu().contiguous()
+        hashed.update(f"{data.dtype}{tuple(data.shape)}".encode())
+        if data.nbytes:
+            hashed.update((ctypes.c_char * data.nbytes).from_address(data.data_ptr()))
+    return hashed.hexdigest()[:32]

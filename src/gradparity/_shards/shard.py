@@ -1,0 +1,157 @@
+"""A rank's local tensor, and where in the plain tensor it belongs."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradparity._shards import compat
+
+Runs = tuple[tuple[int, int], ...]
+"""Indices along one dimension, as runs of `(start, stop)`."""
+Box = tuple[Runs, ...]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's part of a tensor of `shape`. A plain tensor is a shard that covers all of it.
+
+    `data` is `None` where a rank holds a parameter but no gradient for it.
+    """
+
+    data: Tensor | None
+    shape: tuple[int, ...]
+    box: Box | None = None
+    """The indices that it covers along each dimension; `None` for all."""
+    span: tuple[int, int] | None = None
+    """The part of the flattened box that it covers, as in FSDP1; `None` for all."""
+    order: tuple[int, ...] | None = None
+    """The order of the dimensions in which the box was flattened, if not the usual one."""
+    term: int = 0
+    terms: int = 1
+    weight: float = 1.0
+    """A partial tensor is the sum of its `terms`, each times `weight`."""
+    other_box: Box | None = None
+    """FSDP2 and `distribute_tensor` cut an uneven strided shard in two ways, under one label."""
+    is_fallback: bool = False
+    """Read from `.data` or `.grad`, and void if any rank's own reader gave this tensor."""
+
+
+Shards = Mapping[str, Shard]
+
+
+class Cut(NamedTuple):
+    """What one axis of the mesh does to one dimension. `factor` is 1 unless it is strided."""
+
+    factor: int
+    size: int
+    position: int
+
+
+def shard_of(tensor: Tensor | None, like: Tensor | None = None) -> Shard:
+    """Places `tensor`. An absent or unlabelled gradient is placed `like` its parameter."""
+    source = tensor if tensor is not None else like
+    assert source is not None
+    spec = compat.sharding_spec(source)
+    if spec is None and like is not None and not compat.is_dtensor(like):
+        spec = compat.sharding_spec(like)
+    data = None if tensor is None else compat.plain_data(tensor)
+    return place(Shard(data, tuple(source.shape)), spec)
+
+
+def place(local: Shard, spec: Any) -> Shard:
+    """Adds what a DTensor's `spec` says to a shard of the local tensor."""
+    if spec is None:
+        return local
+    shape = tuple(spec.shape)
+    coordinate = spec.mesh.get_coordinate()
+    if coordinate is None:  # this rank is outside the tensor's mesh
+        return Shard(None, shape, span=(0, 0))
+    cuts: list[list[Cut]] = [[] for _ in shape]
+    term, terms, weight = 0, 1, 1.0
+    for placement, size, position in zip(spec.placements, spec.mesh.shape, coordinate, strict=True):
+        if placement.is_partial():
+            if not compat.is_linear(placement):
+                raise TypeError(f"Cannot assemble a tensor that is {placement}: redistribute it.")
+            term, terms = term * size + position, terms * size
+            weight /= size if placement.reduce_op == "avg" else 1
+        elif (sharded := compat.sharded_dim(placement)) and size > 1:
+            cuts[sharded[0]].append(Cut(sharded[1], size, position))
+    placed = replace(local, shape=shape, term=term, terms=terms, weight=weight)
+    if not any(cuts):
+        return placed
+    box = tuple(map(shard_runs, shape, cuts))
+    other = tuple(shard_runs(*pair, as_fsdp=False) for pair in zip(shape, cuts, strict=True))
+    return replace(placed, box=box, other_box=None if other == box else other)
+
+
+def shard_runs(length: int, cuts: list[Cut], as_fsdp: bool = True) -> Runs:
+    """The indices left after each cut, in mesh order."""
+    runs: Runs = ((0, length),)
+    deferred = []
+    for index, (factor, size, position) in enumerate(cuts):
+        # FSDP over tensor parallel says "cut after the later axes" by a factor of their size.
+        if as_fsdp and factor > 1 and factor == math.prod(later for _, later, _ in cuts[index + 1 :]):
+            deferred.append((size, position))
+        else:
+            groups = [_chunk(runs, factor, group) for group in range(factor)]
+            runs = tuple(run for group in groups for run in _chunk(group, size, position))
+    for size, position in reversed(deferred):
+        runs = _chunk(runs, size, position)
+    return runs
+
+
+def _chunk(runs: Runs, count: int, position: int) -> Runs:
+    """Chunk `position` of `count`, cut as by `torch.chunk`: the last ones may be short or empty."""
+    width = -(-sum(stop - start for start, stop in runs) // count)
+    low, high = position * width, (position + 1) * width
+    kept = []
+    for start, stop in runs:
+        first, last = start + max(low, 0), min(stop, start + high)
+        if first < last:
+            kept.append((first, last))
+        low, high = low - (stop - start), high - (stop - start)
+    return tuple(kept)
+
+
+def size_of(shard: Shard) -> int:
+    if shard.span is not None:
+        return shard.span[1] - shard.span[0]
+    if shard.box is None:
+        return math.prod(shard.shape)
+    return math.prod(sum(stop - start for start, stop in runs) for runs in shard.box)
+
+
+def take(full: Tensor, shard: Shard) -> Tensor:
+    """The elements of `full` that `shard` covers, flattened."""
+    flat = _in_order(full[_index(shard)], shard).flatten()
+    return flat if shard.span is None else flat[slice(*shard.span)]
+
+
+def put(full: Tensor, shard: Shard, values: Tensor) -> None:
+    """The inverse of `take`."""
+    if shard.box is None and shard.order is None:
+        full.view(-1)[slice(*shard.span or (None,))] = values
+        return
+    box = full[_index(shard)]
+    ordered = _in_order(box, shard)
+    if shard.span is not None:
+        values = ordered.flatten().slice_scatter(values, 0, *shard.span)
+    ordered.copy_(values.view(ordered.shape))
+    full[_index(shard)] = box  # which is a copy if its indices have gaps
+
+
+def _in_order(box: Tensor, shard: Shard) -> Tensor:
+    return box if shard.order is None else box.permute(shard.order)
+
+
+def _index(shard: Shard) -> Any:
+    if shard.box is None:
+        return ...
+    if all(len(runs) <= 1 for runs in shard.box):
+        return tuple(slice(*runs[0]) if runs else slice(0) for runs in shard.box)
+    lists = [[i for run in runs for i in range(*run)] for runs in shard.box]
+    return torch.meshgrid([torch.tensor(i, dtype=torch.long) for i in lists], indexing="ij")

@@ -1,0 +1,223 @@
+"""Compares the optimizers themselves: their settings for each parameter, and their state.
+
+That shows a fault at any learning rate, and says what it is. The state is as large as the model
+twice over, so a rank sends a fingerprint of each of its shards and not the shard.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Number
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradparity._shards.compat import is_unquantized, plain_data
+from gradparity._shards.reader import Slot
+from gradparity._shards.shard import Shard, size_of, take
+from gradparity._tolerance.compare import MARGIN, eps
+from gradparity._tolerance.distance import fingerprint
+from gradparity._tolerance.noise import Perturbation
+from gradparity._tolerance.updates import ROUNDS, slack_for
+
+# These choose among implementations of one formula.
+_SWITCHES = frozenset({"foreach", "fused", "capturable", "differentiable"})
+# A learning rate may be held in an fp32 tensor on one side.
+_SETTING_TOLERANCE = 1e-6
+
+States = Mapping[str, Mapping[str, Any]]
+"""The reference's optimizer state, by the parameter's name."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How an optimizer was set for one parameter as it stepped."""
+
+    classes: tuple[str, ...]
+    """The optimizer's class and those that it derives from."""
+    values: Mapping[str, Any]
+
+    def is_same_algorithm(self, other: "Settings") -> bool:
+        return self.classes[0] in other.classes or other.classes[0] in self.classes
+
+    def is_same_code(self, other: "Settings") -> bool:
+        is_fused = bool(self.values.get("fused")), bool(other.values.get("fused"))
+        return self.classes == other.classes and is_fused[0] == is_fused[1]
+
+
+@dataclass(frozen=True)
+class StateSummary:
+    """One rank's optimizer state for one parameter."""
+
+    keys: frozenset[str]
+    counters: Mapping[str, float]
+    fingerprints: Mapping[str, Shard]
+    """Of each tensor that has an element for each of the parameter's, in place of its `data`."""
+
+
+@dataclass(frozen=True)
+class Difference:
+    key: str
+    actual: Any
+    expected: Any
+    error: float = math.inf
+    """For a tensor of the state, relative to its size."""
+    tolerance: float = 0.0
+    is_setting: bool = False
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """The optimizer that holds the state, inside Accelerate's, Fabric's or ZeRO's wrapper."""
+    for attribute in ("optimizer", "_optimizer", "optim"):
+        inner = vars(optimizer).get(attribute)
+        if isinstance(inner, torch.optim.Optimizer):
+            return unwrapped(inner)
+    return optimizer
+
+
+def read_settings(optimizer: Any) -> dict[int, Settings]:
+    """By the id of each tensor that the optimizer holds."""
+    classes = tuple(
+        f"{kind.__module__}.{kind.__qualname__}"
+        for kind in type(optimizer).__mro__
+        if kind is type(optimizer) or (hasattr(kind, "step") and kind is not torch.optim.Optimizer)
+    )
+    found = {}
+    for group in optimizer.param_groups:
+        # Schedulers and users keep notes of their own in the groups, beside these.
+        keys = [key for key in getattr(optimizer, "defaults", ()) if key in group]
+        values = {key: value for key in keys if (value := _as_plain(group[key])) is not None}
+        found.update(dict.fromkeys(map(id, group["params"]), Settings(classes, values)))
+    return found
+
+
+def summarize_state(state: Mapping[str, Any], slot: Slot) -> StateSummary:
+    fingerprints = {}
+    for key, value in state.items():
+        shard = slot.alongside(value) if isinstance(value, Tensor) and key != "step" else None
+        if shard is not None and shard.data is not None and shard.terms == 1:
+            fingerprints[key] = replace(shard, data=fingerprint(shard.data))
+    keys = frozenset(key for key, value in state.items() if value is not None)
+    return StateSummary(keys, _counters(state), fingerprints)
+
+
+def settings_differences(actual: Settings, expected: Settings) -> list[Difference]:
+    keys = (actual.values.keys() & expected.values.keys()) - _SWITCHES
+    if not actual.values.get("weight_decay") and not expected.values.get("weight_decay"):
+        keys -= {"decoupled_weight_decay"}
+    return [
+        Difference(key, actual.values[key], value, is_setting=True)
+        for key, value in expected.values.items()
+        if key in keys and not _is_same(actual.values[key], value)
+    ]
+
+
+@dataclass
+class StateTolerance:
+    """The rule for optimizer state. The reference keeps its own, so one serves a whole check."""
+
+    declared_eps: float = 0.0
+    _largest: dict[object, float] = field(default_factory=dict)
+    _noise: dict[object, float] = field(default_factory=dict)
+
+    def differences(
+        self,
+        step: int,
+        actual: Sequence[tuple[int, str, StateSummary]],
+        expected: States,
+        perturbed: Callable[[Perturbation], States] | None,
+    ) -> list[tuple[int, str, Difference]]:
+        """Takes and returns entries of `(rank, parameter, ...)`."""
+        found = list(self._differences(step, actual, expected))
+        for perturbations in ROUNDS:
+            if perturbed is None or all(math.isinf(entry[2].error) for entry in found):
+                break
+            for states in map(perturbed, perturbations):
+                self._measure_noise(actual, expected, states)
+            found = list(self._differences(step, actual, expected))
+        return found
+
+    def _differences(
+        self, step: int, actual: Sequence[tuple[int, str, StateSummary]], expected: States
+    ) -> Iterator[tuple[int, str, Difference]]:
+        known: dict[object, Tensor] = {}  # Replicas share their places.
+        for rank, name, summary in actual:
+            state = {key: v for key, v in expected.get(name, {}).items() if v is not None}
+            # State on the ranks alone does no harm yet: a fused optimizer makes it as it skips.
+            if state and not summary.keys:
+                yield rank, name, Difference(", ".join(state), None, "present")
+            for key, count in _counters(state).items():
+                if summary.counters.get(key, count) != count:
+                    yield rank, name, Difference(key, summary.counters[key], count)
+            for key, shard, place in _places(name, summary, state):
+                if place not in known:
+                    known[place] = _fingerprint_at(state[key], shard)
+                if difference := self._of_tensor(step, place, shard, known[place], state[key].dtype):
+                    yield rank, name, replace(difference, key=key)
+
+    def _of_tensor(
+        self, step: int, place: object, shard: Shard, expected: Tensor, dtype: torch.dtype
+    ) -> Difference | None:
+        assert shard.data is not None
+        if shard.data.shape != expected.shape:
+            return None  # The update stage reports the shape.
+        alike = (shard.data == expected) | (shard.data.isnan() & expected.isnan())
+        error = float((shard.data - expected).masked_fill(alike, 0).norm())
+        size = float(expected.nan_to_num(0.0, 0.0, 0.0).norm())
+        # A moment can cancel, and then keeps the rounding of the larger values before.
+        largest = self._largest[place] = max(self._largest.get(place, 0.0), size)
+        slack = slack_for(max(self.declared_eps, eps(dtype))) * math.sqrt(step + 1)
+        subnormal = torch.finfo(dtype).tiny * math.sqrt(size_of(shard))
+        allowed = slack * largest + MARGIN * self._noise.get(place, 0.0) + subnormal
+        if error <= allowed:
+            return None
+        scale = size or 1.0
+        error = error / scale if math.isfinite(error) else math.inf
+        return Difference("", float(shard.data.norm()), size, error, allowed / scale)
+
+    def _measure_noise(
+        self, actual: Sequence[tuple[int, str, StateSummary]], expected: States, moved: States
+    ) -> None:
+        for _, name, summary in actual:
+            state = expected.get(name, {})
+            for key, shard, place in _places(name, summary, state):
+                if key in moved.get(name, {}):
+                    sides = (_fingerprint_at(side[name][key], shard) for side in (moved, expected))
+                    noise = float(torch.dist(*sides).nan_to_num(0.0, 0.0))
+                    self._noise[place] = max(self._noise.get(place, 0.0), noise)
+
+
+def _places(
+    name: str, summary: StateSummary, state: Mapping[str, Any]
+) -> Iterator[tuple[str, Shard, object]]:
+    for key, shard in summary.fingerprints.items():
+        own = state.get(key)
+        is_alike = isinstance(own, Tensor) and is_unquantized(own) and own.shape == shard.shape
+        if is_alike and size_of(shard) and eps(state[key].dtype) and shard.other_box is None:
+            yield key, shard, (name, key, shard.box, shard.span)
+
+
+def _fingerprint_at(tensor: Tensor, shard: Shard) -> Tensor:
+    return fingerprint(take(plain_data(tensor), shard))
+
+
+def _counters(state: Mapping[str, Any]) -> dict[str, float]:
+    return {"step": float(state["step"])} if _as_plain(state.get("step")) is not None else {}
+
+
+def _as_plain(value: Any) -> Any:
+    """Numbers, flags, names and tuples of them; `None` for anything else."""
+    if isinstance(value, Tensor):
+        return value.item() if value.numel() == 1 else None
+    if isinstance(value, tuple | list):
+        return tuple(map(_as_plain, value))
+    return value if isinstance(value, Number | str) else None
+
+
+def _is_same(actual: Any, expected: Any) -> bool:
+    if isinstance(actual, tuple) and isinstance(expected, tuple):
+        return len(actual) == len(expected) and all(map(_is_same, actual, expected))
+    if isinstance(actual, float) and isinstance(expected, int | float):
+        return math.isclose(actual, expected, rel_tol=_SETTING_TOLERANCE)
+    return bool(actual == expected)

@@ -1,0 +1,296 @@
+"""The rule for values: each tensor is held to its own measured noise.
+
+Replays are costly, so they are drawn in rounds, and only while a tensor is still in doubt:
+
+1. None, for a tensor within the first bound.
+2. The modelled ones, such as the declared precision.
+3. Two opposite perturbations.
+4. Four strong ones. An error that these cannot reach is a fault, and ends the search for all.
+5. Up to 24 more, in search of jumps. See [Note: Jumps] in `noise.py`.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from gradparity._shards.assemble import same_bits
+from gradparity._tolerance.compare import (
+    FACTOR_DOMINANCE,
+    FEW_ELEMENTS,
+    MARGIN,
+    Verdict,
+    closest,
+    eps,
+    first_bound,
+    tolerance_for,
+)
+from gradparity._tolerance.distance import Distance, Slices, measure, sketch
+from gradparity._tolerance.noise import (
+    Noise,
+    Perturbation,
+    Sample,
+    Tensors,
+    jumped,
+    leftover_noise,
+    quantile,
+    unexplained,
+)
+
+# A unit that is nearly tied flips in at most one of the two.
+_OPPOSITE = (Perturbation(0, 1), Perturbation(0, -1))
+# These flip whatever rounding could flip, so an error beyond them needs no closer look.
+_STRONG = tuple(Perturbation(seed, sign * 64) for seed in (1, 2) for sign in (1, -1))
+_STRONG_NEEDS_UNIT_BELOW = 1e-5
+_SEARCH = tuple(Perturbation(seed, 3) for seed in range(3, 27))
+_SHORT_SEARCH = _SEARCH[:8]
+# Noise of more rounding units than this may be jumps, even if every replay has it.
+_SMOOTH_UNITS = 32
+# A tensor whose noise is this share of its size is nothing but noise.
+_ALL_NOISE = 0.25
+# The worst of many rows lies about this far above the whole tensor's relative error.
+_SLICE_SPREAD = 4
+# A row that is off by this share of its own size has its noise measured, however small it is.
+_GROSS_SLICE_ERROR = 0.1
+# The noise of a smaller tensor can by chance be near zero in one replay.
+_STEADY_ELEMENTS = 16
+_UNSTEADY_QUANTILE = 0.25
+# Jumps are the error only if they leave less than this share of it.
+_LEFT_BY_JUMPS = 0.5
+_PURE_FACTOR = 100
+# A rounded value is off by about this share of its dtype's epsilon.
+_MEAN_ROUNDING = 0.25
+
+
+@dataclass(frozen=True)
+class _Pending:
+    """A tensor whose error is above the first bound."""
+
+    name: str
+    distance: Distance
+    sketch: Tensor
+    elements: int
+    first_bound: float
+    eps: float
+    """Of the coarsest dtype that it passes through."""
+    subnormal: float
+    """The norm of one rounding of each element, if all were too small for full precision."""
+
+    @property
+    def least_noise(self) -> float:
+        """One rounding of the result, which a replay can miss by landing on the same values."""
+        return max(_MEAN_ROUNDING * self.eps * self.distance.size, self.subnormal)
+
+    @property
+    def is_steady(self) -> bool:
+        return self.elements >= _STEADY_ELEMENTS
+
+
+@dataclass(frozen=True)
+class ValueTolerance:
+    noise: Noise
+    coarsest_eps: float = 0.0
+    """The epsilon of any coarser dtype that the values pass through."""
+    fixed: Mapping[str, float] = field(default_factory=dict)
+    """The user's own relative tolerances, by name."""
+    factor_roundings: int = 1
+    """How many roundings can add up to a common factor."""
+
+    def __call__(self, tensors: Iterable[tuple[str, Tensor]]) -> list[Verdict]:
+        looks = [self._within_first_bound(name, actual) for name, actual in tensors]
+        looks = [self._within_smooth_noise(x) if isinstance(x, _Pending) else x for x in looks]
+        if any(isinstance(x, _Pending) and self._is_beyond_rounding(x) for x in looks):
+            settle = self._against_strong_replays
+        else:
+            settle = self._with_search_for_jumps
+        return [settle(x) if isinstance(x, _Pending) else x for x in looks]
+
+    def _within_first_bound(self, name: str, actual: Tensor) -> Verdict | _Pending:
+        expected = self.noise.expected[name]
+        first = first_bound(expected.dtype)
+        # Integers are not rounded.
+        coarsest = max(self.coarsest_eps, eps(expected.dtype)) if first else 0.0
+        bound = self.fixed.get(name, first)
+        sharpness = self.fixed.get(name, max(first, coarsest * self.factor_roundings))
+        equal = Verdict(0.0, bound, allowed_slice=bound, sharpness=sharpness, resolution=bound)
+        if name in self.fixed:
+            equal = replace(equal, exemption="own_tolerance")
+        actual = actual.to(expected.device)
+        if same_bits(actual, expected) or not expected.numel():
+            return equal if _has_values(expected) else Verdict(0.0, bound)
+        distance = measure(actual, expected)
+        error = distance.error / (distance.size or 1.0)
+        if name in self.fixed or math.isinf(error) or is_close(distance, first):
+            verdict = replace(equal, error=error, allowed=bound * distance.size)
+            return verdict if distance.size else replace(verdict, sharpness=None, resolution=None)
+        smallest = torch.finfo(expected.dtype).tiny * eps(expected.dtype) if first else 0.0
+        return _Pending(
+            name=name,
+            distance=distance,
+            sketch=sketch(actual, expected),
+            elements=expected.numel(),
+            first_bound=first,
+            eps=coarsest,
+            subnormal=smallest * math.sqrt(expected.numel()),
+        )
+
+    def _within_smooth_noise(self, tensor: _Pending) -> Verdict | _Pending:
+        """A pass, if the modelled replays or two perturbed ones are enough to show one."""
+        if self.noise.modelled(tensor.name) and (verdict := self._judge(tensor, 0.0, [])).passed:
+            return verdict
+        samples = self.noise.samples(tensor.name, _OPPOSITE)
+        pick = min if tensor.is_steady else max
+        smooth = [pick(samples, key=lambda sample: sample.noise)] if samples else []
+        noise = min(max((s.noise for s in smooth), default=0.0), self._most_smooth_noise(tensor))
+        verdict = self._judge(tensor, noise, smooth)
+        return verdict if verdict.passed else tensor
+
+    def _most_smooth_noise(self, tensor: _Pending) -> float:
+        """The most noise that is taken to be smooth without a search for jumps."""
+        size = tensor.distance.size
+        if all(s.noise >= _ALL_NOISE * size for s in self.noise.samples(tensor.name, _OPPOSITE)):
+            return math.inf
+        return _SMOOTH_UNITS * self.noise.replays.unit * size
+
+    def _is_beyond_rounding(self, tensor: _Pending) -> bool:
+        if self.noise.replays.unit > _STRONG_NEEDS_UNIT_BELOW:
+            return False
+        if self._against_strong_replays(tensor).passed:
+            return False
+        strong = self.noise.samples(tensor.name, _STRONG)
+        reach = max((sample.distance.error for sample in strong), default=0.0)
+        return tensor.distance.error > MARGIN * reach or tensor.distance.is_factor(_PURE_FACTOR)
+
+    def _against_strong_replays(self, tensor: _Pending) -> Verdict:
+        samples = self.noise.samples(tensor.name, _OPPOSITE + _STRONG)
+        return self._judge(tensor, max((s.noise for s in samples), default=0.0), samples)
+
+    def _with_search_for_jumps(self, tensor: _Pending) -> Verdict:
+        verdict = self._without_jumps(tensor, _OPPOSITE + _SHORT_SEARCH, is_last=False)
+        if verdict.passed:
+            return verdict
+        return self._without_jumps(tensor, _OPPOSITE + _SEARCH, is_last=True)
+
+    def _without_jumps(
+        self, tensor: _Pending, perturbations: Sequence[Perturbation], is_last: bool
+    ) -> Verdict:
+        """Judges the error as it is and, if that fails, what the replays' jumps leave of it.
+
+        The quietest replays give the smooth noise, and those far above it have jumped. A short
+        search has too few replays to explain each other, so it allows the smooth noise alone. The
+        last one allows what the replays leave of each other, as they leave of the ranks' error.
+        """
+        samples = self.noise.samples(tensor.name, perturbations)
+        quietest = quantile([s.noise for s in samples], 0 if tensor.is_steady else _UNSTEADY_QUANTILE)
+        smooth = min(quietest, self._most_smooth_noise(tensor))
+        jumps = jumped(samples, max(smooth, tensor.least_noise))
+        noise = leftover_noise(samples, jumps) if is_last else smooth
+        as_it_is = self._judge(tensor, noise, samples)
+        left = unexplained(tensor.sketch, jumps)
+        if as_it_is.passed or left > _LEFT_BY_JUMPS:
+            return as_it_is
+        # Of what is left, only the norm is known. The rows keep their test against their own
+        # noise, which includes their jumps.
+        error, size = tensor.distance.error, tensor.distance.size
+        rest = replace(tensor.distance, error=left * error, offset=0.0, worst_slice=0.0)
+        verdict = self._judge(replace(tensor, distance=rest), noise, samples)
+        if not verdict.passed:
+            return as_it_is
+        return replace(
+            verdict,
+            resolution=(error + verdict.allowed) / size if size else None,
+            # Some combination fits a few elements, whatever moved them.
+            exemption="flipped_unit" if tensor.is_steady else "",
+        )
+
+    def _judge(self, tensor: _Pending, noise: float, samples: Sequence[Sample]) -> Verdict:
+        """Applies the criteria: the whole tensor, its rows and columns, and a common factor."""
+        distance, scale = tensor.distance, tensor.distance.size or 1.0
+        models = self.noise.modelled(tensor.name)
+        samples = [*samples, *models]
+        noise = max(noise, tensor.least_noise, *(model.noise for model in models))
+        allowed = tolerance_for(noise, distance.size, tensor.elements)
+        allowed = max(allowed, tensor.first_bound * distance.size)
+        slice_noise = max((s.distance.worst_slice / s.strength for s in samples), default=0.0)
+        allowed_slice = max(MARGIN * slice_noise, _SLICE_SPREAD * allowed / scale)
+        allowed_factor = self._allowed_factor(tensor, noise, samples)
+        error, tolerance = closest(
+            (distance.error / scale, allowed / scale),
+            (distance.worst_slice, allowed_slice),
+            (abs(distance.offset), allowed_factor),
+            _against_own_noise(tensor, allowed / scale, samples),
+        )
+        verdict = Verdict(error, tolerance, allowed=allowed, allowed_slice=allowed_slice)
+        if not distance.size:
+            return verdict
+        sharpness = min(allowed / scale, allowed_factor)
+        return replace(
+            verdict,
+            sharpness=sharpness,
+            resolution=(allowed + noise) / scale,
+            exemption="all_noise" if sharpness >= 1 else "",
+        )
+
+    def _allowed_factor(self, tensor: _Pending, noise: float, samples: Sequence[Sample]) -> float:
+        """Rounding scatters. An error along the tensor is a fault, even inside the noise."""
+        distance = tensor.distance
+        is_noise_rounded_to_zero = math.isclose(distance.offset, -1) and 2 * noise >= distance.size
+        if tensor.elements < FEW_ELEMENTS or not distance.size or is_noise_rounded_to_zero:
+            return math.inf
+        # Unless rounding does act as a factor here, as behind a scalar that is badly conditioned.
+        drifts = [abs(s.distance.offset) / s.strength for s in samples if s.distance.is_factor(1)]
+        return max(
+            tensor.first_bound,
+            tensor.eps * self.factor_roundings,
+            FACTOR_DOMINANCE * max(distance.residual, tensor.subnormal) / distance.size,
+            MARGIN * max(drifts, default=0.0),
+        )
+
+
+def exactly(expected: Tensors, tensors: Iterable[tuple[str, Tensor]]) -> list[Verdict]:
+    """The rule for values that were copied, not computed."""
+    verdicts = []
+    for name, actual in tensors:
+        same = same_bits(actual.to(expected[name].device), expected[name]) or not actual.numel()
+        distance = None if same else measure(actual, expected[name])
+        verdicts.append(Verdict(distance.error / (distance.size or 1.0) if distance else 0.0, 0.0))
+    return verdicts
+
+
+def is_close(distance: Distance, bound: float) -> bool:
+    """Whether an error passes with no noise measured."""
+    if distance.error > bound * distance.size or distance.worst_slice > _SLICE_SPREAD * bound:
+        return False
+    if (wide := distance.wide) is None:
+        return True
+    allowed = _GROSS_SLICE_ERROR * wide.sizes.sqrt() + _dust(wide)
+    return bool((wide.errors.sqrt() <= allowed).all())
+
+
+def _against_own_noise(
+    tensor: _Pending, allowed_share: float, samples: Sequence[Sample]
+) -> tuple[float, float]:
+    """The row or column that is worst for its own size and noise, however small it is."""
+    if (wide := tensor.distance.wide) is None or not tensor.distance.size:
+        return 0.0, math.inf
+    errors, sizes = wide.errors.sqrt(), wide.sizes.sqrt()
+    allowed = sizes * max(allowed_share, _GROSS_SLICE_ERROR)
+    for sample in samples:
+        if sample.slice_noise is not None:
+            allowed = torch.maximum(allowed, MARGIN * sample.slice_noise)
+    allowed += _dust(wide) + MARGIN * tensor.subnormal
+    worst = (errors / allowed).argmax()
+    scale = float(sizes[worst] or wide.typical().sqrt())
+    return float(errors[worst]) / scale, float(allowed[worst]) / scale
+
+
+def _dust(slices: Slices) -> Tensor:
+    """What a kernel that mixes rows, such as an FFT, leaves in a row that should be zero."""
+    return MARGIN * eps(torch.float32) * slices.typical().sqrt()
+
+
+def _has_values(tensor: Tensor) -> bool:
+    # Nearly always settled by the first elements, which spares a pass over a large tensor.
+    return bool(tensor.flatten()[:64].any()) or bool(tensor.any())

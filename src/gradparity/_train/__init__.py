@@ -1,1 +1,0 @@
-"""One training step, run by the ranks and replayed by the reference."""
