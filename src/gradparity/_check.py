@@ -19,8 +19,11 @@ from gradparity._listeners import announce
 from gradparity._mesh import make_layout, require_count
 from gradparity._options import Options, Precision, Reference, require_callable
 from gradparity._parity.batches import Feed
-from gradparity._parity.checker import Plan, Recipe, run_check
+from gradparity._parity.checker import run_check
 from gradparity._parity.inputs import read_inputs
+from gradparity._parity.plan import Plan
+from gradparity._parity.readings import unjoinable
+from gradparity._parity.recipe import Recipe
 from gradparity._randomness import derive_seed, seed_all
 from gradparity._record.monitor import CollectiveMonitor
 from gradparity._report.report import Report
@@ -89,10 +92,21 @@ def check_parity(
         own_device = callers_device(kind)
         with Isolation(own_device)():
             seed_all(derive_seed(options.seed, "inputs"), own_device)
-            feed = read_inputs(inputs, steps, layout.dp_size, accumulate, options.split)
+            feed = read_inputs(
+                inputs, steps, layout.dp_size, accumulate, options.split, on_cpu=kind == "cpu"
+            )
         _require_joinable(feed, reference)
         options = replace(options, split=None)  # It has done its work, so it need not pickle.
-        plan = Plan(layout, feed, accumulate, reference, precision, probes, options)
+        plan = Plan(
+            layout,
+            feed,
+            accumulate,
+            reference,
+            precision,
+            probes,
+            options,
+            in_place=default_world_size() is not None,
+        )
         job = Job(
             layout,
             kind,
@@ -122,11 +136,9 @@ def _launch(plan: Plan, job: Job) -> Report:
 
 
 def _require_joinable(feed: Feed, reference: Reference) -> None:
-    if reference.batch == "global" and any(step.joined is None for step in feed.steps):
-        raise ValueError(
-            'Reference(batch="global") needs the joined batch, but the ranks\' batches do not line '
-            "up along dim 0. Pad them to one shape, or pass inputs as global batches."
-        )
+    obstacles = [step.obstacle for step in feed.steps if not step.joins]
+    if obstacles and reference.batch in ("global", "across_ranks"):
+        raise unjoinable(reference.batch, obstacles[0])
 
 
 PROBES = ("sharding", "collectives", "memory")

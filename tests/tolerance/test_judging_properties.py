@@ -7,18 +7,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gradparity._shards.assemble import Gathered
-from gradparity._shards.assemble import digest
-from gradparity._diagnosis.failure import Evidence
-from gradparity._tolerance.compare import compare
 from gradparity._diagnosis.diagnose import diagnose
+from gradparity._diagnosis.failure import Evidence
+from gradparity._mesh import Layout
+from gradparity._shards.assemble import Gathered, digest
+from gradparity._shards.shard import Cut, Shard, shard_runs
+from gradparity._tolerance.compare import compare
 from gradparity._tolerance.distance import measure, sketch
 from gradparity._tolerance.noise import Noise, Replays
-from gradparity._tolerance.values import Tolerance
-from gradparity._tolerance.updates import LastPlaces
-from gradparity._mesh import Layout
-from gradparity._shards.shard import shard_runs
-from gradparity._shards.snapshot import Shard
+from gradparity._tolerance.updates import UpdateTolerance
+from gradparity._tolerance.values import ValueTolerance
 
 pytestmark = pytest.mark.cpu_only
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
@@ -36,15 +34,19 @@ def randn(shape, *seed):
 
 
 def noisy(expected, noise, *seed):
-    return expected + noise * expected.double().square().mean().sqrt().item() * randn(expected.shape, *seed)
+    return expected + noise * expected.double().square().mean().sqrt().item() * randn(
+        expected.shape, *seed
+    )
 
 
 def judge(replicas, expected, noise=1e-7, perturbed=None, layout=DP2):
     """The findings for one tensor, of which each rank holds a whole copy."""
-    actual = Gathered({r: {"w": Shard(c, tuple(expected.shape))} for r, c in enumerate(replicas)}, layout)
+    actual = Gathered(
+        {r: {"w": Shard(c, tuple(expected.shape))} for r, c in enumerate(replicas)}, layout
+    )
     perturbed = perturbed or (lambda s: noisy(expected, noise * s.strength, s.seed, 1))
     replays = Replays(lambda perturbation: {"w": perturbed(perturbation)}, unit=noise)
-    results = compare(actual, {"w": expected}, Tolerance(Noise({"w": expected}, replays)))
+    results = compare(actual, {"w": expected}, ValueTolerance(Noise({"w": expected}, replays)))
     failed = [result for result in results if not result.passed]
     return diagnose("grad", 0, failed, actual, {"w": expected}, Evidence(layout))
 
@@ -133,7 +135,9 @@ def test_shards_are_cut_as_torch_chunk_cuts_them(length, dp, tp):
 
     for d in range(dp):
         for t in range(tp):
-            runs = shard_runs(length, [(tp, dp, d), (1, tp, t)] if tp > 1 else [(1, dp, d)])
+            runs = shard_runs(
+                length, [Cut(tp, dp, d), Cut(1, tp, t)] if tp > 1 else [Cut(1, dp, d)]
+            )
             expected = chunk(chunk(torch.arange(length), tp, t), dp, d)
             assert [i for run in runs for i in range(*run)] == expected.tolist()
 
@@ -145,7 +149,7 @@ def test_shards_join_to_the_whole_and_a_wrong_one_is_named(shape, seed, ranks, f
     layout = Layout({"tp": ranks}, ())
 
     def shard(rank, scale):
-        runs = shard_runs(shape[dim], [(factor, ranks, rank)])
+        runs = shard_runs(shape[dim], [Cut(factor, ranks, rank)])
         index = torch.tensor([i for run in runs for i in range(*run)], dtype=torch.long)
         box = tuple(runs if d == dim else ((0, shape[d]),) for d in range(2))
         return {"w": Shard(expected.index_select(dim, index) * scale, shape, box)}
@@ -154,7 +158,7 @@ def test_shards_join_to_the_whole_and_a_wrong_one_is_named(shape, seed, ranks, f
     assert torch.equal(right.tensors()["w"], expected)
     wrong = Gathered({rank: shard(rank, 1 if rank else 3) for rank in range(ranks)}, layout)
     noise = Noise({"w": expected}, Replays(lambda perturbation: {"w": expected}))
-    failed = compare(wrong, {"w": expected}, Tolerance(noise))
+    failed = compare(wrong, {"w": expected}, ValueTolerance(noise))
     (finding,) = diagnose("grad", 0, failed, wrong, {"w": expected}, Evidence(layout))
     assert (finding.cause, finding.ranks) == ("localized", (0,))
 
@@ -165,9 +169,12 @@ def test_update_allows_a_last_place_and_not_a_doubled_step(shape, seed, dtype):
     before = (0.02 * randn(shape, seed)).to(dtype)
     change = 1e-4 * randn(shape, seed, 1).sign()
     expected = (before + change).to(dtype)
-    rule = LastPlaces({"w": before}, {"w": expected})
+    rule = UpdateTolerance({"w": before}, {"w": expected})
     rounded, doubled = rule(
-        [("w", expected.nextafter(torch.zeros_like(expected))), ("w", (before + 2 * change).to(dtype))]
+        [
+            ("w", expected.nextafter(torch.zeros_like(expected))),
+            ("w", (before + 2 * change).to(dtype)),
+        ]
     )
     assert rounded.passed
     assert not doubled.passed
@@ -177,7 +184,9 @@ def test_update_allows_a_last_place_and_not_a_doubled_step(shape, seed, dtype):
 @given(st.tuples(st.integers(1, 300), st.integers(1, 300)), SEEDS)
 def test_a_sketch_keeps_the_size_of_the_error(shape, seed):
     actual, expected = randn(shape, seed), randn(shape, seed, 1)
-    assert float(sketch(actual, expected).norm()) == pytest.approx(measure(actual, expected).error, rel=0.1)
+    assert float(sketch(actual, expected).norm()) == pytest.approx(
+        measure(actual, expected).error, rel=0.1
+    )
 
 
 @seeded

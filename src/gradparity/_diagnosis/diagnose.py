@@ -1,27 +1,21 @@
 """Names the cause of each failure from evidence, or says that none fits. Runs only on failure."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-
-from gradparity._findings import Finding
-from gradparity._shards.assemble import FullTensor
-from gradparity._diagnosis.failure import Failure, Evidence, make_failure
-from gradparity._tolerance.compare import Result
-from gradparity._tolerance.noise import Tensors
-from gradparity._diagnosis.patterns import from_values, if_small_and_scaled
-from gradparity._mesh import Layout
 import math
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+
 from torch import Tensor
+
+from gradparity._diagnosis.failure import Evidence, Failure, Mistake, make_failure
+from gradparity._diagnosis.patterns import from_values, if_small_and_scaled
 from gradparity._findings import Finding
+from gradparity._mesh import Layout
+from gradparity._shards.assemble import FullTensor
 from gradparity._shards.shard import take
-from gradparity._diagnosis.failure import Failure, Evidence, Mistake
+from gradparity._tolerance.compare import FEW_ELEMENTS, MARGIN, Result
 from gradparity._tolerance.distance import measure, sketch
 from gradparity._tolerance.noise import Tensors
-from gradparity._tolerance.compare import FEW_ELEMENTS, MARGIN
-from gradparity._mesh import Layout
 from gradparity._wording import name_ranks
 
 
@@ -39,7 +33,9 @@ def diagnose(
             if not result.problem and found[result.name].cause in causes:
                 yield make_failure(result, actual.get(result.name), expected[result.name], evidence)
 
-    found = {r.name: _unexplained(stage, step, r, actual.get(r.name), evidence.layout) for r in failed}
+    found = {
+        r.name: _unexplained(stage, step, r, actual.get(r.name), evidence.layout) for r in failed
+    }
     for failure in failures({"unknown"}):
         found[failure.result.name] = from_values(found[failure.result.name], failure, evidence)
     open_causes = {"unknown", "localized", "replicas_differ", "scaled"}
@@ -53,11 +49,15 @@ def diagnose(
             if is_reproduced(failure, mistake):
                 name = failure.result.name
                 found[name] = replace(found[name], cause=mistake.cause, detail=mistake.detail)
-    for name, detail in lower_precision(lambda: failures({"unknown", "localized"}), evidence).items():
+    for name, detail in lower_precision(
+        lambda: failures({"unknown", "localized"}), evidence
+    ).items():
         found[name] = replace(found[name], cause="precision", detail=detail)
     shared = [*evidence.factors, *(f.factor for f in found.values() if f.factor is not None)]
     for failure in failures({"unknown"}):
-        found[failure.result.name] = if_small_and_scaled(found[failure.result.name], failure, shared, evidence)
+        found[failure.result.name] = if_small_and_scaled(
+            found[failure.result.name], failure, shared, evidence
+        )
     return list(found.values())
 
 
@@ -118,7 +118,9 @@ def is_reproduced(failure: Failure, mistake: Mistake) -> bool:
     return distance.error <= min(close, failure.distance.error / MARGIN)
 
 
-def lower_precision(failures: Callable[[], Iterator[Failure]], evidence: Evidence) -> dict[str, str]:
+def lower_precision(
+    failures: Callable[[], Iterator[Failure]], evidence: Evidence
+) -> dict[str, str]:
     """The tensors whose error is the one that some undeclared precision gives."""
     errors = {
         failure.result.name: sketch(failure.actual, failure.expected)

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from gradparity._mesh import Layout
 from gradparity._shards.assemble import FullTensor
 from gradparity._tolerance.compare import Result, replicas_of
 from gradparity._tolerance.distance import Distance, measure
 from gradparity._tolerance.noise import Tensors
-from gradparity._mesh import Layout
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,9 @@ class Failure:
     distance: Distance
 
 
-def make_failure(result: Result, full: FullTensor | None, expected: Tensor, evidence: Evidence) -> Failure:
+def make_failure(
+    result: Result, full: FullTensor | None, expected: Tensor, evidence: Evidence
+) -> Failure:
     actual = value = replicas_of(full, expected)[result.replica].to(expected.device)
     if evidence.before is not None:
         work = torch.promote_types(expected.dtype, torch.float32)

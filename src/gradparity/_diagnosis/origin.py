@@ -1,9 +1,6 @@
 """Finds the module where a wrong loss or gradient starts, from traces of both sides."""
 
-from collections.abc import Callable, Set
-from gradparity._mesh import Layout
-
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,17 +8,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradparity._nested import tensors_in
-from gradparity._shards.names import Names
-from gradparity._shards.shard import shard_of
-from gradparity._shards.shard import Shard
-from collections.abc import Mapping, Sequence
 from gradparity._findings import Finding, Origin
+from gradparity._mesh import Layout
+from gradparity._nested import tensors_in
 from gradparity._shards.assemble import Gathered
+from gradparity._shards.names import Names
+from gradparity._shards.shard import Shard, Shards, shard_of
+from gradparity._tolerance.compare import MARGIN, eps, first_bound
 from gradparity._tolerance.distance import measure
 from gradparity._tolerance.noise import Perturbation
-from gradparity._tolerance.compare import MARGIN, eps, first_bound
-from gradparity._shards.shard import Shard, Shards
 
 
 @dataclass
@@ -80,12 +75,13 @@ def _kept(tensor: Tensor) -> Shard:
     return replace(shard, data=shard.data.to("cpu", copy=True))
 
 
-
 TraceReference = Callable[[int, Perturbation | None], Trace]
 """Runs one data rank's pass of the failing step on the reference."""
 
 
-def origin_without_ranks(findings: Sequence[Finding], traced: TraceReference, obstacle: str) -> Origin:
+def origin_without_ranks(
+    findings: Sequence[Finding], traced: TraceReference, obstacle: str
+) -> Origin:
     if findings[0].stage == "loss":
         return Origin(None, f"The modules' outputs could not be compared: {obstacle}.")
     origin = _in_backward(findings, traced(0, None), set(), set())

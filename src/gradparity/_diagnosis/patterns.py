@@ -7,20 +7,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from gradparity._diagnosis.failure import Evidence, Failure
 from gradparity._findings import Finding
-from gradparity._diagnosis.failure import Failure, Evidence
-from gradparity._tolerance.distance import Distance, measure, norm
-from gradparity._tolerance.compare import FACTOR_DOMINANCE, FEW_ELEMENTS, eps
-from gradparity._wording import name_dtype, name_ranks
-import math
-from collections.abc import Sequence
-from torch import Tensor
 from gradparity._shards.assemble import Held
-from gradparity._shards.shard import take
-from gradparity._tolerance.distance import Slices, slices, measure
-from gradparity._tolerance.compare import FEW_ELEMENTS, Verdict
-from gradparity._shards.shard import Shard
-from gradparity._wording import name_ranks, runs_of
+from gradparity._shards.shard import Shard, take
+from gradparity._tolerance.compare import FACTOR_DOMINANCE, FEW_ELEMENTS, Verdict, eps
+from gradparity._tolerance.distance import Distance, Slices, measure, norm, slices
+from gradparity._wording import name_dtype, name_ranks, runs_of
 
 
 def from_values(finding: Finding, failure: Failure, evidence: Evidence) -> Finding:
@@ -86,12 +79,19 @@ def _differing_replicas(finding: Finding, failure: Failure) -> Finding | None:
 
 def _rounded_to(failure: Failure) -> torch.dtype | None:
     """A lower precision that holds the ranks' values exactly, and can explain their error."""
-    if failure.value.dtype not in (torch.float32, torch.float64) or failure.value.numel() < FEW_ELEMENTS:
+    if (
+        failure.value.dtype not in (torch.float32, torch.float64)
+        or failure.value.numel() < FEW_ELEMENTS
+    ):
         return None
     size = norm(failure.value)
     for dtype in (torch.bfloat16, torch.float16):
         fits = torch.equal(failure.value.to(dtype).to(failure.value.dtype), failure.value)
-        if fits and failure.distance.error <= eps(dtype) * size and not failure.distance.is_factor(3):
+        if (
+            fits
+            and failure.distance.error <= eps(dtype) * size
+            and not failure.distance.is_factor(3)
+        ):
             return dtype
     return None
 
@@ -143,7 +143,9 @@ Place = tuple[str, tuple[int, ...]]
 """A description, and the ranks that hold the place if it is theirs alone."""
 
 
-def locate(actual: Tensor, expected: Tensor, shards: Sequence[Held], verdict: Verdict) -> Place | None:
+def locate(
+    actual: Tensor, expected: Tensor, shards: Sequence[Held], verdict: Verdict
+) -> Place | None:
     in_slices = _in_slices(actual, expected, verdict)
     ranks = _in_shards(actual, expected, shards, verdict)
     if not ranks:
@@ -167,11 +169,11 @@ def shard_factors(actual: Tensor, expected: Tensor, shards: Sequence[Held]) -> s
 
 
 def _shards(shards: Sequence[Held]) -> list[tuple[Shard, list[int]]]:
-    shards: dict[object, tuple[Shard, list[int]]] = {}
+    by_place: dict[object, tuple[Shard, list[int]]] = {}
     for rank, shard in shards:
         if shard.data is not None and shard.data.numel():
-            shards.setdefault((shard.box, shard.span), (shard, []))[1].append(rank)
-    return list(shards.values())
+            by_place.setdefault((shard.box, shard.span), (shard, []))[1].append(rank)
+    return list(by_place.values())
 
 
 def _in_shards(

@@ -1,23 +1,19 @@
 """Runs the reference in another precision, or with its inputs perturbed."""
 
-from dataclasses import field
-from functools import partial
-from gradparity._parity.batches import tensors_in
-from gradparity._parity.compat import ShiftedLogSoftmax
-
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gradparity._tolerance.noise import Perturbation
-from gradparity._tolerance.compare import eps
-from gradparity._parity.batches import map_tensors
-from gradparity._parity.compat import tf32
+from gradparity._nested import map_tensors, tensors_in
+from gradparity._parity.compat import ShiftedLogSoftmax, tf32
 from gradparity._shards.plain import PlainModel
+from gradparity._tolerance.compare import eps
+from gradparity._tolerance.noise import Perturbation
 
 
 @dataclass(frozen=True)
@@ -62,7 +58,9 @@ class Arithmetic:
             return None if keeps_inputs else partial(_enter_unit, self.param_dtype)
         if name not in self.units or is_root:
             return None
-        return partial(_enter_unit, self.param_dtype if self.units[name] == self.param_dtype else None)
+        return partial(
+            _enter_unit, self.param_dtype if self.units[name] == self.param_dtype else None
+        )
 
 
 def _enter_unit(dtype: torch.dtype | None, module: nn.Module, args: Any, kwargs: Any) -> Any:

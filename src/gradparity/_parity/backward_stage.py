@@ -4,21 +4,21 @@ import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
-from gradparity._errors import WorkerError
-from gradparity._parity.pooling import pooled_ends
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from gradparity._diagnosis.diagnose import diagnose
+from gradparity._errors import WorkerError
 from gradparity._findings import Finding
 from gradparity._parity import health
 from gradparity._parity.batches import Join
 from gradparity._parity.events import BackwardDone, mean_losses
 from gradparity._parity.passes import End, Pass
 from gradparity._parity.plan import Check, State, rewound
+from gradparity._parity.pooling import pooled_ends
 from gradparity._parity.readings import SplitQuestion, forced_reading, joined_readings
 from gradparity._parity.replay import LOSS, StepReplay, replay_of
 from gradparity._parity.scorecard import Mismatch
@@ -103,7 +103,9 @@ def check_backward(check: Check, state: State, events: Sequence[BackwardDone]) -
     losses = mean_losses([event.loss for event in events])
     actual = _visible_grads(check, events)
     replay = replay_of(check, state, events)
-    done = check.reference.replayer.run_first(replay.rank_starts, replay.arithmetic, state.params.tensors())
+    done = check.reference.replayer.run_first(
+        replay.rank_starts, replay.arithmetic, state.params.tensors()
+    )
     overflowed = _is_rightful_overflow(replay, done, actual)
     if not overflowed:
         replay, done = _without_own_overflow(replay, done)
@@ -119,11 +121,13 @@ def check_backward(check: Check, state: State, events: Sequence[BackwardDone]) -
     health.require_finite(card, step, {LOSS: outputs[LOSS]} if overflowed else outputs)
     card.losses.append(_mean(losses.values()))
     card.reference_losses.append(outputs[LOSS].item())
-    card.had_gradient |= {n for n, g in attempt.done.grads.items() if n in card.had_gradient or g.any()}
+    card.had_gradient |= {
+        n for n, g in attempt.done.grads.items() if n in card.had_gradient or g.any()
+    }
     _check_loss(attempt, losses, compared)
     deferred = _check_grads(attempt, compared)
     _remark_on_split(question, attempt.replay)
-    health.remark_on_randomness(card, done.ends, state.draws)
+    health.remark_on_randomness(card, [end.draws for end in done.ends], state.draws)
 
     ends = attempt.done.ends
     # A gradient that was zeroed rather than unset is still there, even if the pass adds none.
@@ -135,7 +139,17 @@ def check_backward(check: Check, state: State, events: Sequence[BackwardDone]) -
         replay=attempt.replay,
         ends=ends,
         rank_ends=done.ends,
-        pooled_ends=cache(partial(_pooled_ends, state, replay, done.ends, question.join if plain.buffer_names() or check.reference.recipe.after_step else None)),
+        pooled_ends=cache(
+            partial(
+                _pooled_ends,
+                state,
+                replay,
+                done.ends,
+                question.join
+                if plain.buffer_names() or check.reference.recipe.after_step
+                else None,
+            )
+        ),
         with_gradient=with_gradient,
         actual=compared,
         own=attempt.done.grads if compared is None or deferred else None,
@@ -225,7 +239,11 @@ def _with_the_ranks_masks(
 def _scatter(actual: Gathered, done: Pass) -> float:
     """The typical gradient's relative error, apart from a factor, which a fault may add."""
     ranks = actual.tensors()
-    names = [n for n, grad in done.grads.items() if n in ranks and grad.numel() and _fits(actual, n, grad)]
+    names = [
+        n
+        for n, grad in done.grads.items()
+        if n in ranks and grad.numel() and _fits(actual, n, grad)
+    ]
     distances = [measure(ranks[name], done.grads[name]) for name in names]
     return statistics.median([d.residual / d.size for d in distances if d.size] or [0.0])
 
@@ -254,7 +272,9 @@ def _best_attempt(
             error = abs(_mean(losses.values()) - loss) / (abs(loss) or 1.0)
             return error if math.isfinite(error) else math.inf
         ranks = actual.tensors()
-        seen = [name for name, grad in done.grads.items() if name in ranks and _fits(actual, name, grad)]
+        seen = [
+            name for name, grad in done.grads.items() if name in ranks and _fits(actual, name, grad)
+        ]
         return gap(ranks, done.grads, seen)
 
     if batch in ("global", "across_ranks"):
@@ -294,7 +314,9 @@ def _attempt(
     if losses:
         # The ranks' loss may be as coarse as was declared, if it is.
         coarsest = max(eps(event.loss.dtype) for event in events if event.loss is not None)
-        loss_eps = max(eps(done.ends[0].loss_dtype), min(eps(check.plan.precision.compute), coarsest))
+        loss_eps = max(
+            eps(done.ends[0].loss_dtype), min(eps(check.plan.precision.compute), coarsest)
+        )
         fixed = {LOSS: check.tolerances["loss"]} if "loss" in check.tolerances else {}
         rule = ValueTolerance(noise, loss_eps, fixed)
         loss_results = compare(_as_tensors(losses, loss), {LOSS: loss}, rule)
@@ -319,7 +341,9 @@ def with_zeros(
 def _check_loss(attempt: _Attempt, losses: Mapping[int, float], actual: Gathered | None) -> None:
     replay, card, step = attempt.replay, attempt.replay.check.card, attempt.replay.step
     if card.exempt("unseen_loss", "loss", step, ["loss"], evidence=not losses):
-        card.caveat("unseen_loss", "No rank returned a loss, so it was judged through the gradients.")
+        card.caveat(
+            "unseen_loss", "No rank returned a loss, so it was judged through the gradients."
+        )
         return
     (result,) = attempt.loss
     card.score("loss", step, [replace(result, name="loss")])
@@ -330,7 +354,9 @@ def _check_loss(attempt: _Attempt, losses: Mapping[int, float], actual: Gathered
     factors = [finding.factor for finding in behind if finding.factor is not None]
     evidence = replay.check.evidence(factors=factors, mistakes=replay.mistakes)
     expected = {LOSS: replay.outputs(attempt.done)[LOSS]}
-    (finding,) = diagnose("loss", step, [result], _as_tensors(losses, expected[LOSS]), expected, evidence)
+    (finding,) = diagnose(
+        "loss", step, [result], _as_tensors(losses, expected[LOSS]), expected, evidence
+    )
     rounded = [f for f in behind if f.cause == "precision"]
     if finding.cause == "unknown" and 2 * len(rounded) > len(behind):
         finding = replace(finding, cause="precision", detail=rounded[0].detail)
@@ -376,7 +402,9 @@ def _note_what_widened(replay: StepReplay, results: Sequence[Result]) -> None:
     dtype, units = replay.arithmetic.param_dtype, replay.arithmetic.units
     casting = [name for name, cast in units.items() if name and dtype is not None and cast == dtype]
     card.exempt("declared_precision", "grad", step, inexact, evidence=is_declared)
-    card.exempt("other_kernels", "grad", step, inexact, evidence=is_low and replay.runs_other_kernels)
+    card.exempt(
+        "other_kernels", "grad", step, inexact, evidence=is_low and replay.runs_other_kernels
+    )
     card.exempt("unrepeatable_kernels", "grad", step, inexact, evidence=not replay.repeats_itself)
     card.exempt("unit_inputs", "grad", step, casting, evidence=dtype is not None)
 
@@ -386,11 +414,15 @@ def _remark_on_split(question: SplitQuestion, matched: StepReplay) -> None:
     card.readings[reading.description] = None
     if matched.check.plan.reference.batch != "auto":
         return
-    card.exempt("joined_batch", "grad", matched.step, question.per_rank.grads, evidence=reading.is_joined)
+    card.exempt(
+        "joined_batch", "grad", matched.step, question.per_rank.grads, evidence=reading.is_joined
+    )
     if reading.is_one_batch or not card.wants_caveat("depends_on_split"):
         return
     if question.gap is None:
-        card.note(f"It was not asked whether one process would get the same, since {question.why_not}.")
+        card.note(
+            f"It was not asked whether one process would get the same, since {question.why_not}."
+        )
     elif question.gap and not (reading.is_joined and question.is_same_across()):
         card.caveat(
             "depends_on_split",
@@ -428,7 +460,9 @@ def _wrong_ranks(attempt: _Attempt, losses: Mapping[int, float], allowed: float)
     if attempt.replay.reading.is_joined:
         return ()
     ends, dp_rank = attempt.done.ends, attempt.replay.check.layout.dp_rank
-    return tuple(r for r, loss in losses.items() if not abs(loss - ends[dp_rank(r)].loss) <= allowed)
+    return tuple(
+        r for r, loss in losses.items() if not abs(loss - ends[dp_rank(r)].loss) <= allowed
+    )
 
 
 def _replicas_differ(replay: StepReplay, losses: Mapping[int, float], allowed: float) -> bool:

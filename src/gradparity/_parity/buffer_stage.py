@@ -7,7 +7,6 @@ must have pooled it in one way: it is then the joined batch's, or the mean of th
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
-from gradparity._parity.pooling import pooled
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
@@ -15,11 +14,11 @@ import torch
 from torch import Tensor
 
 from gradparity._diagnosis.origin import tracing
-from gradparity._parity.arithmetic import restoring
 from gradparity._parity.backward_stage import Backward
 from gradparity._parity.events import AfterStepDone
 from gradparity._parity.passes import End
 from gradparity._parity.plan import Check, State, rewound
+from gradparity._parity.pooling import pooled
 from gradparity._shards.assemble import Gathered, same_bits
 from gradparity._tolerance.compare import MARGIN, compare, eps, first_bound, worst_of
 from gradparity._tolerance.distance import measure
@@ -69,17 +68,19 @@ def _remark_on_differing(check: Check, buffers: "_Buffers", names: Sequence[str]
     Returns those that must not differ: a hook has set them, and they change the loss.
     """
     card = check.card
-    if by_hooks := [name for name in names if name in buffers.changed_by_hooks]:
-        if buffers.change_the_loss(by_hooks):
-            return {name for name in by_hooks if buffers.change_the_loss([name])}
-    if names and check.plan.reference.batch == "auto" and buffers.backward.replay.step == 0:
-        if card.wants_caveat("depends_on_split") and buffers.change_the_loss(names):
-            card.caveat(
-                "depends_on_split",
-                "Each rank updates buffers that act on the loss from its own batch alone, among "
-                "{}, where one process would use all the rows. Pool what they are updated with.",
-                names,
-            )
+    by_hooks = [name for name in names if name in buffers.changed_by_hooks]
+    if by_hooks and buffers.change_the_loss(by_hooks):
+        return {name for name in by_hooks if buffers.change_the_loss([name])}
+    is_asked = check.plan.reference.batch == "auto" and card.wants_caveat("depends_on_split")
+    is_new = not card.differing_buffers.issuperset(names)
+    card.differing_buffers.update(names)
+    if is_asked and is_new and buffers.change_the_loss(names):
+        card.caveat(
+            "depends_on_split",
+            "Each rank updates buffers that act on the loss from its own batch alone, among {}, "
+            "where one process would use all the rows. Pool what they are updated with.",
+            names,
+        )
     card.note(
         "These buffers differ between ranks, as BatchNorm's rightly do: {}. Name those that must "
         "be equal in Options(replicated_buffers=...).",
@@ -102,7 +103,9 @@ class _Buffers:
     @cached_property
     def changed_by_hooks(self) -> set[str]:
         before = self.backward.ends[0].buffers
-        return {n for n, t in self.after_hooks.items() if n not in before or not same_bits(t, before[n])}
+        return {
+            n for n, t in self.after_hooks.items() if n not in before or not same_bits(t, before[n])
+        }
 
     def expected(self, actual: Sequence[Gathered], was_broadcast: bool) -> list[dict[str, Tensor]]:
         """For each data rank, each buffer by the reading that all ranks are nearest to."""
@@ -120,7 +123,9 @@ class _Buffers:
                     errors[name], readings[name] = error, (description, by_rank)
         for name, (description, by_rank) in readings.items():
             detail = f"it is that of {description}"
-            if self.check.card.exempt("pooled_buffer", "buffer", step, [name], evidence=True, detail=detail):
+            if self.check.card.exempt(
+                "pooled_buffer", "buffer", step, [name], evidence=True, detail=detail
+            ):
                 for own, values in zip(chosen, by_rank, strict=True):
                     own[name] = values[name]
         return chosen
@@ -132,11 +137,17 @@ class _Buffers:
         own = [self._finished(end) for end in backward.rank_ends]
         if backward.replay.reading.is_joined:
             mixed = self._of_modules_that_mix_rows(names)
-            yield "the rank's own batch", [{n: t for n, t in b.items() if n not in mixed} for b in own]
+            yield (
+                "the rank's own batch",
+                [{n: t for n, t in b.items() if n not in mixed} for b in own],
+            )
         for description, end in backward.pooled_ends():
             yield description, [self._finished(end)] * count
         if self.changed_by_hooks:
-            yield "the mean of the ranks'", [pooled(own, lambda name, values: values.mean(0))] * count
+            yield (
+                "the mean of the ranks'",
+                [pooled(own, lambda name, values: values.mean(0))] * count,
+            )
         if was_broadcast:
             yield "the first rank's batch, which it broadcast", [own[0]] * count
 
@@ -149,24 +160,22 @@ class _Buffers:
                 with tracing(plain.model, plain.names) as trace:
                     self.check.reference.replayer.run([start], replay.arithmetic, backward=False)
                 outputs.append({name: shard.data for name, shard in trace.outputs.items()})
-        mixed = set()
-        for name in names:
-            own, joined = (side.get(name.rpartition(".")[0]) for side in outputs)
-            if own is not None and joined is not None and own.dim() and own.numel():
-                if joined[: len(own)].shape == own.shape:
-                    distance = measure(own, joined[: len(own)])
-                    if distance.error > max(_OUTPUT_BOUND, MARGIN * eps(own.dtype)) * distance.size:
-                        mixed.add(name)
-        return mixed
+        own, joined = outputs
+        owners = {name: name.rpartition(".")[0] for name in names}
+        return {name for name, at in owners.items() if _differs(own.get(at), joined.get(at))}
 
     def change_the_loss(self, names: Collection[str]) -> bool:
         """Gives them very different values, since a small change may flip no discrete choice."""
         replay, replayer = self.backward.replay, self.check.reference.replayer
-        start = replace(replay.rank_starts[0], micro_batches=replay.rank_starts[0].micro_batches[:1])
+        start = replace(
+            replay.rank_starts[0], micro_batches=replay.rank_starts[0].micro_batches[:1]
+        )
         generator, moved = torch.Generator().manual_seed(0), dict(start.buffers)
         for name in names:
             if name in moved and moved[name].is_floating_point():
-                noise = torch.rand(moved[name].shape, generator=generator, device="cpu").to(moved[name])
+                noise = torch.rand(moved[name].shape, generator=generator, device="cpu").to(
+                    moved[name]
+                )
                 moved[name] = moved[name] + _PROBE_SCALE * (1 + moved[name].abs()) * noise
         first, second = (
             replayer.run([one], replay.arithmetic, backward=False).ends[0].loss
@@ -239,3 +248,11 @@ def _error(name: str, actual: Sequence[Gathered], expected: Sequence[Tensors]) -
     return worst
 
 
+def _differs(own: Tensor | None, joined: Tensor | None) -> bool:
+    """Whether the first rank's rows come out otherwise when the other ranks' follow them."""
+    if own is None or joined is None or not own.dim() or not own.numel():
+        return False
+    if joined[: len(own)].shape != own.shape:
+        return False
+    distance = measure(own, joined[: len(own)])
+    return distance.error > max(_OUTPUT_BOUND, MARGIN * eps(own.dtype)) * distance.size

@@ -1,10 +1,8 @@
 """Runs one check: starts the ranks, takes the reference through each step, writes the report."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import fields, replace
-
-import torch
 
 from gradparity._diagnosis.origin import origin_from_traces, origin_without_ranks
 from gradparity._errors import WorkerError
@@ -50,7 +48,9 @@ def check_step(check: Check, updates: UpdateCheck, state: State, inbox: Inbox) -
 
     with backward.unless_mended(), inbox.receive(AfterBackwardDone) as hooks:
         grads = check_after_backward(check, state, backward, hooks)
-        backward = replace(backward, actual=None, own=None, deferred=None)  # frees the raw gradients
+        backward = replace(
+            backward, actual=None, own=None, deferred=None
+        )  # frees the raw gradients
 
     with inbox.receive(UpdateDone) as steps:
         update = _update(check, state, backward, grads, steps)
@@ -71,7 +71,9 @@ def check_step(check: Check, updates: UpdateCheck, state: State, inbox: Inbox) -
             buffers=[end.buffers for end in ends],
             attributes=_attributes(check, backward),
             draws=[end.draws for end in backward.rank_ends],
-            repeats_itself=state.repeats_itself if backward.overflowed else backward.replay.repeats_itself,
+            repeats_itself=state.repeats_itself
+            if backward.overflowed
+            else backward.replay.repeats_itself,
         )
 
 
@@ -82,7 +84,12 @@ def run_check(plan: Plan, launcher: Launcher) -> Report:
     with ExitStack() as cleanup:
         with isolated():
             reference = build_reference(
-                recipe, plan.reference, plan.options.seed, launcher.device, cleanup, launcher.shares_process
+                recipe,
+                plan.reference,
+                plan.options.seed,
+                launcher.device,
+                cleanup,
+                launcher.shares_process,
             )
         health.require_trainable(card, reference.plain.params.values())
         unwrapped = _before_set_up(plan, reference, card)
@@ -90,7 +97,10 @@ def run_check(plan: Plan, launcher: Launcher) -> Report:
         findings: list[Finding] = []
         origin, checked = None, {}
         try:
-            with launcher.start(rank.train, _work(plan, steps)) as ranks, Progress(steps) as progress:
+            with (
+                launcher.start(rank.train, _work(plan, steps)) as ranks,
+                Progress(steps) as progress,
+            ):
                 inbox = Inbox(ranks, recordings, isolated, last_step=steps - 1)
                 with inbox.receive(SetupDone) as events:
                     check = _after_set_up(unwrapped, events)
@@ -111,7 +121,9 @@ def run_check(plan: Plan, launcher: Launcher) -> Report:
             recordings.remark_on_axes()
             note_what_was_not_exercised(check)
     if card.readings:
-        checked["reference"] = ", ".join(filter(None, [" or ".join(card.readings), checked["reference"]]))
+        checked["reference"] = ", ".join(
+            filter(None, [" or ".join(card.readings), checked["reference"]])
+        )
     return Report(
         findings=findings,
         comparisons=card.comparisons,
@@ -134,9 +146,10 @@ def run_check(plan: Plan, launcher: Launcher) -> Report:
 
 
 def _work(plan: Plan, steps: int) -> list[rank.RankWork]:
-    options = replace(plan.options, split=None)  # used in the caller only, so it need not pickle
     by_dp_rank = zip(*(step.by_rank for step in plan.feed.steps[:steps]), strict=True)
-    works = [rank.RankWork(batches, options, plan.probes, plan.in_place) for batches in by_dp_rank]
+    works = [
+        rank.RankWork(batches, plan.options, plan.probes, plan.in_place) for batches in by_dp_rank
+    ]
     return [works[plan.layout.dp_rank(r)] for r in range(plan.layout.world_size)]
 
 
@@ -208,7 +221,9 @@ def _update(
 
     says_so = not backward.overflowed and all(event.skipped for event in events)
     if card.exempt("skipped_update", "update", step, reference.plain.params, evidence=says_so):
-        text = "Setup(step=...) skipped the update at step {}, for no reason that the reference saw."
+        text = (
+            "Setup(step=...) skipped the update at step {}, for no reason that the reference saw."
+        )
         card.caveat("skipped_steps", text, [step])
     skipped = backward.overflowed or says_so
     card.note("The update was skipped at step {}.", [step] if skipped else [])

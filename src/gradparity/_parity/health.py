@@ -116,7 +116,9 @@ def axes_used(layout: Layout, rank: int, calls: Iterable[Issued]) -> set[str]:
         # A group that torch.distributed does not know may span any ranks.
         ranks = (rank, call.peer or 0) if is_pair else call.ranks or range(layout.world_size)
         if call.kind not in ("barrier", "monitored_barrier"):
-            used |= {axis for axis in layout.axes if len({layout.along(axis, r) for r in ranks}) > 1}
+            used |= {
+                axis for axis in layout.axes if len({layout.along(axis, r) for r in ranks}) > 1
+            }
     return used
 
 

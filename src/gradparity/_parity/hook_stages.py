@@ -93,7 +93,9 @@ def check_after_backward(
             own = run_hook(before)
             _note_activity(check, "after_backward", own, before)
             expected = with_zeros(check, own, seen)
-            results = _compare(check, seen, expected, partial(run_aside, before), len(model_ranks) > 1)
+            results = _compare(
+                check, seen, expected, partial(run_aside, before), len(model_ranks) > 1
+            )
             check.card.conclude("after_backward", step, results, seen, expected, check.evidence())
         by_replica.append(results)
     check.card.score("after_backward", step, worst_of(*reversed(by_replica)))
@@ -108,7 +110,9 @@ def _check_late_reduction(
     card, step, expected = check.card, backward.replay.step, with_zeros(check, own, actual)
     has_hook = check.reference.recipe.after_backward is not None
     roundings = _FACTOR_ROUNDINGS if has_hook else 1
-    rule = ValueTolerance(Noise(expected, replays), backward.replay.coarsest_eps, check.tolerances, roundings)
+    rule = ValueTolerance(
+        Noise(expected, replays), backward.replay.coarsest_eps, check.tolerances, roundings
+    )
     results = compare(actual, expected, rule)
     is_mended = all(result.passed for result in results)
     if not card.exempt("late_reduction", "grad", step, backward.deferred.names, evidence=is_mended):
@@ -185,11 +189,15 @@ def _with_pooled_buffers(
         return results
     failed = [result.name for result in results if not result.passed]
     for description, end in backward.pooled_ends():
-        pooled = _compare(check, actual, again(end, None), partial(again, end), check.card.has_drift)
+        pooled = _compare(
+            check, actual, again(end, None), partial(again, end), check.card.has_drift
+        )
         fits = all(result.passed for result in pooled)
         detail = f"the hook gives the same from the buffers of {description}"
         step = backward.replay.step
-        if check.card.exempt("joined_batch", "after_step", step, failed, evidence=fits, detail=detail):
+        if check.card.exempt(
+            "joined_batch", "after_step", step, failed, evidence=fits, detail=detail
+        ):
             return pooled
     return results
 

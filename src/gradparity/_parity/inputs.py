@@ -8,15 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradparity._parity.batches import (
-    Feed,
-    Join,
-    RankBatch,
-    StepBatches,
-    fresh_copy,
-    is_record,
-    name_place,
-)
+from gradparity._nested import is_record
+from gradparity._parity.batches import Feed, Join, RankBatch, StepBatches, fresh_copy, name_place
 from gradparity._parity.padding import guess_paddings
 from gradparity._parity.rows import (
     Rows,

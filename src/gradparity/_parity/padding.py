@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradparity._parity.batches import Place, is_array, is_numpy
+from gradparity._nested import Place
+from gradparity._parity.batches import is_array, is_numpy
 from gradparity._parity.rows import Rows, line_up
 
 _IGNORED_LABEL = -100  # the default of torch's losses

@@ -1,17 +1,16 @@
 """Runs forward and backward on the reference, one data rank after the other."""
 
 import pickle
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradparity._parity import compat
-from gradparity._parity.arithmetic import Arithmetic, Mean, perturb, restoring, rounding_unit
+from gradparity._parity.arithmetic import Arithmetic, Mean, perturb, restoring
 from gradparity._parity.batches import fresh_copy
 from gradparity._parity.recipe import compute_loss, share_of
 from gradparity._randomness import RandomState, random_state, set_random_state
@@ -135,9 +134,15 @@ class Replayer:
         """`perturbation` moves the terms of sums over rows and ranks, whose order the ranks change."""
         mean = Mean(len(starts), arithmetic.reduce_dtype)
         ends: list[End] = []
-        with self._plain.keeping_grads(), self._plain.keeping_state(), arithmetic.applied(self._plain):
+        with (
+            self._plain.keeping_grads(),
+            self._plain.keeping_state(),
+            arithmetic.applied(self._plain),
+        ):
             for start in starts:
-                own = perturbation and replace(perturbation, seed=hash((perturbation.seed, len(ends))))
+                own = perturbation and replace(
+                    perturbation, seed=hash((perturbation.seed, len(ends)))
+                )
                 with restoring(self._written_values()):
                     grads, end = self._one_rank(start, arithmetic, ends, own, backward)
                 if own is not None and len(starts) > 1:
@@ -180,7 +185,9 @@ class Replayer:
         end.attributes = plain.attributes()
         end.params = {name: values.clone() for name, values in self._written_values().items()}
         after = self._generators()
-        end.draws = {n: (state, after[n]) for n, state in before.items() if after.get(n, state) != state}
+        end.draws = {
+            n: (state, after[n]) for n, state in before.items() if after.get(n, state) != state
+        }
         return grads, end
 
     def _forward(self, batch: Any, arithmetic: Arithmetic) -> Tensor:
@@ -223,9 +230,15 @@ class Replayer:
     def _generators(self) -> dict[str, bytes]:
         state = random_state(self._device)
         own = generator_states(self._plain.model, self._plain.names)
-        named = {"torch": state.cpu, "CUDA": state.cuda, "Python": state.python, "numpy": state.numpy}
-        return {name: _as_bytes(value) for name, value in (named | own).items() if value is not None}
-
+        named = {
+            "torch": state.cpu,
+            "CUDA": state.cuda,
+            "Python": state.python,
+            "numpy": state.numpy,
+        }
+        return {
+            name: _as_bytes(value) for name, value in (named | own).items() if value is not None
+        }
 
 
 def _followed(start: Start, earlier: Sequence[End], micro_batch: int) -> dict[str, Tensor]:

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from gradparity._parity.arithmetic import restoring
-from gradparity._parity.passes import Draws
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,8 +10,10 @@ import torch
 from gradparity._diagnosis.failure import Evidence
 from gradparity._mesh import Layout
 from gradparity._options import Options, Precision, Reference
+from gradparity._parity.arithmetic import restoring
 from gradparity._parity.batches import Feed
 from gradparity._parity.events import Overrides
+from gradparity._parity.passes import Draws
 from gradparity._parity.reference import ReferenceModel
 from gradparity._parity.scorecard import Scorecard
 from gradparity._shards.assemble import Gathered

@@ -142,7 +142,9 @@ class _Rank:
         self.optimization.clear_grads(self.reader.trained(), self.work.options.set_to_none, writes)
 
     def describe(self) -> SetupDone:
-        given = {f.name: getattr(self.setup, f.name) not in (None, False) for f in fields(Overrides)}
+        given = {
+            f.name: getattr(self.setup, f.name) not in (None, False) for f in fields(Overrides)
+        }
         return SetupDone(
             step=0,
             params=self.reader.params(),
@@ -198,7 +200,9 @@ class _Rank:
         random = random_state(self.ctx.device)
         ran = self._run_hook(self.setup.after_backward or self.recipe.after_backward, step)
         grads = self._unscaled_grads() if ran else None
-        return AfterBackwardDone(step=step, random=random, grads=grads, recorded=self.probes.drain())
+        return AfterBackwardDone(
+            step=step, random=random, grads=grads, recorded=self.probes.drain()
+        )
 
     def _update(self, step: int) -> UpdateDone:
         random, skipped = random_state(self.ctx.device), False
@@ -261,7 +265,9 @@ class _Rank:
         }
         slots = {name: slot for name, slot in self.reader.slots().items() if size_of(slot.value())}
         return OptimizerView(
-            settings={n: settings[id(s.trained)] for n, s in slots.items() if id(s.trained) in settings},
+            settings={
+                n: settings[id(s.trained)] for n, s in slots.items() if id(s.trained) in settings
+            },
             state={
                 name: summarize_state(states[id(slot.trained)], slot)
                 for name, slot in slots.items()

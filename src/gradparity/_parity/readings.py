@@ -47,11 +47,15 @@ def forced_reading(replay: StepReplay, batch: str, question: "SplitQuestion") ->
         )
     join = question.join
     if join is None or (batch == "across_ranks" and not join.across):
-        raise ValueError(
-            f'Reference(batch="{batch}") needs the joined batch, but the ranks\' batches cannot '
-            f"be joined: {question.obstacle}. Pad them to one shape, or pass global batches."
-        )
+        raise unjoinable(batch, question.obstacle)
     return joined_readings(replay.rank_starts[0], join)[0 if batch == "global" else -1]
+
+
+def unjoinable(batch: str, obstacle: str) -> ValueError:
+    return ValueError(
+        f'Reference(batch="{batch}") needs the joined batch, but the ranks\' batches do not line '
+        f"up: {obstacle}. Pad them to one shape, or pass inputs as global batches."
+    )
 
 
 def joined_readings(first: Start, join: Join) -> list[Reading]:
@@ -60,7 +64,12 @@ def joined_readings(first: Start, join: Join) -> list[Reading]:
     if len(join.across) > 1:
         cuts["each micro-batch joined across the ranks"] = list(join.across)
     return [
-        Reading(description, [replace(first, micro_batches=batches, follows={})], is_joined=True, is_one_batch=len(batches) == 1)
+        Reading(
+            description,
+            [replace(first, micro_batches=batches, follows={})],
+            is_joined=True,
+            is_one_batch=len(batches) == 1,
+        )
         for description, batches in cuts.items()
     ]
 
@@ -111,7 +120,9 @@ class SplitQuestion:
     def is_same_across(self) -> bool:
         """Whether joining the ranks alone gives what joining the micro-batches too gives."""
         assert self._frozen is not None and self.join is not None
-        whole, *_, across = (self._run(r.starts) for r in joined_readings(self._frozen[0], self.join))
+        whole, *_, across = (
+            self._run(r.starts) for r in joined_readings(self._frozen[0], self.join)
+        )
         return whole is not None and across is not None and self._gap(across, whole) == 0
 
     def may_have_other_readings(self) -> bool:
@@ -128,7 +139,9 @@ class SplitQuestion:
             for reading in joined_readings(self._frozen[0], self.join):
                 yield from self._as_weights(reading, self._frozen, self.gap)
 
-    def _as_weights(self, joined: Reading, frozen: Sequence[Start], gap: float) -> Iterator[Reading]:
+    def _as_weights(
+        self, joined: Reading, frozen: Sequence[Start], gap: float
+    ) -> Iterator[Reading]:
         """Each batch apart, with weights that give `joined`'s gradients, if there are any."""
         parts = [replace(s, micro_batches=[batch]) for s in frozen for batch in s.micro_batches]
         runs = (self._run(starts) for starts in (joined.starts, *([part] for part in parts)))
@@ -145,7 +158,9 @@ class SplitQuestion:
             pairs = zip(self.replay.rank_starts, weights, strict=True)
             starts = [replace(start, weights=own) for start, own in pairs]
             description = f"each rank's batch, weighted as in {joined.description}"
-            yield Reading(description, starts, is_joined=True, is_one_batch=joined.is_one_batch, unit=residual)
+            yield Reading(
+                description, starts, is_joined=True, is_one_batch=joined.is_one_batch, unit=residual
+            )
 
     def _fingerprint(self, done: Pass) -> Tensor:
         values = self.replay.check.reference.plain.values()
@@ -163,7 +178,9 @@ class SplitQuestion:
         return self._run(joined_readings(starts[0], join)[0].starts, backward=False) is not None
 
     def _has_same_loss(self, whole: Sequence[Start]) -> bool:
-        split = self.per_rank if self._is_reusable else self._run(self._frozen or (), backward=False)
+        split = (
+            self.per_rank if self._is_reusable else self._run(self._frozen or (), backward=False)
+        )
         joined = self._run(whole, backward=False)
         if split is None or joined is None:
             return False
@@ -190,7 +207,11 @@ class SplitQuestion:
         with restoring(values):
             perturb(values.values(), Perturbation(0, 1), unit)
             moved = self._run(self._frozen or ())
-        return math.inf if moved is None or self._split is None else gap(moved.grads, self._split.grads)
+        return (
+            math.inf
+            if moved is None or self._split is None
+            else gap(moved.grads, self._split.grads)
+        )
 
     @cached_property
     def _split(self) -> Pass | None:
@@ -234,7 +255,8 @@ class SplitQuestion:
     def _has_batch_norm(self) -> bool:
         modules = self.replay.check.reference.plain.modules()
         return any(
-            isinstance(module, compat.BatchNorm) and (own["training"] or not module.track_running_stats)
+            isinstance(module, compat.BatchNorm)
+            and (own["training"] or not module.track_running_stats)
             for module, own in zip(modules, self.replay.rank_starts[0].attributes, strict=True)
         )
 
@@ -262,6 +284,8 @@ class SplitQuestion:
 
     def _run(self, starts: Sequence[Start], backward: bool = True) -> Pass | None:
         try:
-            return self.replay.check.reference.replayer.run(starts, self._arithmetic, backward=backward)
+            return self.replay.check.reference.replayer.run(
+                starts, self._arithmetic, backward=backward
+            )
         except Exception:  # a fixed batch size, a wrong guess at padding, or too little memory
             return None

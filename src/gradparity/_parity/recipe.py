@@ -1,30 +1,19 @@
 """The user's callables, and the parts of a step that the ranks and the reference share."""
 
-from dataclasses import field
-from gradparity._parity.compat import write_count
-
-import copy
-import inspect
-import sys
+import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
+from torch import Tensor, nn
+
 from gradparity._mesh import positional_parameters
-from torch import Tensor, nn
-
+from gradparity._nested import tensors_in
+from gradparity._parity.compat import write_count
 from gradparity._randomness import seed_all
-from gradparity._shards.compat import plain_data
-import math
-from collections.abc import Mapping
-from typing import Any
-import torch
-from torch import Tensor, nn
-from gradparity._parity.batches import tensors_in
-from gradparity._shards.compat import is_dtensor
-
+from gradparity._shards.compat import is_dtensor, plain_data
 
 
 @dataclass(frozen=True)
@@ -54,13 +43,6 @@ def build_model(recipe: Recipe, seed: int, device: torch.device) -> nn.Module:
 
 def compute_loss(loss_fn: Callable[..., Any] | None, model: nn.Module, batch: Any) -> Tensor:
     return require_scalar((loss_fn or default_loss)(model, batch))
-
-
-
-
-
-
-
 
 
 def default_loss(model: nn.Module, batch: Any) -> Tensor:
@@ -194,7 +176,9 @@ def _call_with_parameters(optim: Callable[..., Any], model: nn.Module) -> Any:
 def as_optimization(made: Any, argument: str) -> Optimization:
     """An object's type says whether it is an optimizer or a scheduler, not its position."""
     groups = made if isinstance(made, tuple | list) else [made]
-    parts = [p for g in groups for p in (g if isinstance(g, tuple | list) else [g]) if p is not None]
+    parts = [
+        p for g in groups for p in (g if isinstance(g, tuple | list) else [g]) if p is not None
+    ]
     optimizers = [part for part in parts if hasattr(part, "param_groups")]
     schedulers = [part for part in parts if not hasattr(part, "param_groups")]
     if not optimizers or not all(hasattr(part, "step") for part in parts):

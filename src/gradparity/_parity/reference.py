@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradparity._launch.room import require_room
+from gradparity._launch.devices import require_room
 from gradparity._mesh import Context, call_with_context
 from gradparity._options import Reference
 from gradparity._parity.arithmetic import Arithmetic, grad_dtype
@@ -79,7 +79,6 @@ class Stepper:
     """The parameters whose gradients are sparse, with their sparse dimensions."""
     _replica_states: dict[int, "OptimizerState"] = field(default_factory=dict)
 
-
     def load_grads(self, values: Mapping[str, Tensor], with_gradient: Collection[str]) -> None:
         """Takes over `values`, but keeps its own view of which parameters have no gradient."""
         for name, param in self.plain.params.items():
@@ -91,7 +90,6 @@ class Stepper:
                 grad = grad if value is None else grad.copy_(value)
                 sparse = self.sparse.get(name)
                 param.grad = grad.to_sparse(sparse) if sparse else grad
-
 
     def update(self, random: RandomState) -> None:
         set_random_state(random, self.device)
@@ -114,7 +112,7 @@ class Stepper:
         by_id = {id(p): state for o in optimizers for p, state in getattr(o, "state", {}).items()}
         return {n: dict(by_id[id(p)]) for n, p in self.plain.params.items() if id(p) in by_id}
 
-    def group_of(self, name: str) -> dict[str, Any]:
+    def group_of(self, name: str) -> Any:
         groups = (g for optimizer in self.optimization.optimizers for g in optimizer.param_groups)
         return next(g for g in groups if any(p is self.plain.params[name] for p in g["params"]))
 

@@ -251,7 +251,9 @@ def _start(check: Check, state: State, events: Sequence[BackwardDone], dp_rank: 
     layout = check.layout
     event = next(event for rank, event in enumerate(events) if layout.dp_rank(rank) == dp_rank)
     sources = {name: layout.dp_rank(rank) for name, rank in event.broadcast_buffers.items()}
-    by_source = {s: check.buffers_of(state.buffers, s).tensors() for s in {dp_rank, *sources.values()}}
+    by_source = {
+        s: check.buffers_of(state.buffers, s).tensors() for s in {dp_rank, *sources.values()}
+    }
     own = by_source[dp_rank]
     received = {name: by_source[s][name] for name, s in sources.items() if name in by_source[s]}
     return Start(

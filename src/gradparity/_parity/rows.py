@@ -14,16 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradparity._parity.batches import (
-    Place,
-    children,
-    is_array,
-    is_numpy,
-    leaves,
-    map_leaves,
-    name_place,
-    same_value,
-)
+from gradparity._nested import Place, children, leaves, map_leaves
+from gradparity._parity.batches import is_array, is_numpy, name_place, same_value
 from gradparity._wording import counted, some
 
 Columns = tuple[Place, ...]

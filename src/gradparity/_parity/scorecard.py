@@ -79,6 +79,7 @@ class Scorecard:
         """The parameters for which the reference had a gradient other than zero."""
         self.active_hooks: set[str] = set()
         """The reference's hooks that changed something."""
+        self.differing_buffers: set[str] = set()
         self.readings: dict[str, None] = {}
         """How the reference read the batches."""
         self._notes = _Remarks()

@@ -1,8 +1,15 @@
 """The `setup` stage: the ranks must start as the reference does."""
 
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
+
+import torch
 from torch import Tensor
+
 from gradparity._diagnosis.diagnose import diagnose
+from gradparity._findings import Finding
 from gradparity._parity.events import SetupDone
 from gradparity._parity.plan import Check, State
 from gradparity._parity.recipe import build_model
@@ -12,18 +19,7 @@ from gradparity._shards.assemble import Gathered, same_bits
 from gradparity._shards.reader import ParamFacts
 from gradparity._tolerance.compare import compare
 from gradparity._tolerance.values import exactly
-from gradparity._wording import some
-
-import itertools
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-
-import torch
-
-from gradparity._findings import Finding
-from gradparity._shards.assemble import FullTensor
-from gradparity._wording import name_dtype
+from gradparity._wording import name_dtype, some
 
 
 def check_setup(check: Check, events: Sequence[SetupDone]) -> State:
@@ -108,7 +104,9 @@ def _constant_buffers(check: Check, actual: Gathered, own: Mapping[str, Tensor])
         return names
     seed = derive_seed(check.plan.options.seed, "another")
     other = dict(build_model(reference.recipe, seed, reference.device).named_buffers())
-    return names - {n for n in changed if n in other and not same_bits(other[n].cpu(), own[n].cpu())}
+    return names - {
+        n for n in changed if n in other and not same_bits(other[n].cpu(), own[n].cpu())
+    }
 
 
 def _round_to_declared_storage(check: Check, actual: Gathered, expected: dict[str, Tensor]) -> None:
@@ -171,7 +169,9 @@ def _is_coarser(dtype: torch.dtype, than: torch.dtype) -> bool:
     return both_float and torch.finfo(dtype).eps > torch.finfo(than).eps
 
 
-def _differences(expected: Mapping[str, ParamFacts], actual: Mapping[str, ParamFacts]) -> Iterator[tuple[str, str, str]]:
+def _differences(
+    expected: Mapping[str, ParamFacts], actual: Mapping[str, ParamFacts]
+) -> Iterator[tuple[str, str, str]]:
     holders: dict[str, str] = {}
     for alias, have in actual.items():
         own = expected.get(alias)

@@ -84,16 +84,22 @@ class UpdateCheck:
             )
         for model_rank in model_ranks:
             with stepper.as_replica(model_rank):
-                by_replica.append(self._check_replica(update, settings, model_rank, len(model_ranks) > 1))
+                by_replica.append(
+                    self._check_replica(update, settings, model_rank, len(model_ranks) > 1)
+                )
         results = worst_of(*reversed(by_replica))
         self.card.score("update", update.step, results)
         self._note_how_sharp(update, settings, results)
         after = update.after.tensors()
-        stepper.plain.load_params({r.name: after[r.name] for r in results if not r.verdict.is_exact})
+        stepper.plain.load_params(
+            {r.name: after[r.name] for r in results if not r.verdict.is_exact}
+        )
 
     def check_state(self, step: int, views: Sequence[OptimizerView]) -> None:
         """For the end of the last step, after the hooks."""
-        ranks = [r for r in range(len(views)) if not self.card.has_drift or not self.layout.model_rank(r)]
+        ranks = [
+            r for r in range(len(views)) if not self.card.has_drift or not self.layout.model_rank(r)
+        ]
         if differences := self._state_differences(step, views, ranks, None):
             raise Mismatch(with_optimizer_causes([], differences, step))
 
@@ -114,7 +120,10 @@ class UpdateCheck:
         self, update: Update, settings: Mapping[str, Settings], model_rank: int, has_drift: bool
     ) -> list[Result]:
         stepper, plain = self.stepper, self.stepper.plain
-        before, after = update.before.seen_from(model_rank).tensors(), update.after.seen_from(model_rank)
+        before, after = (
+            update.before.seen_from(model_rank).tensors(),
+            update.after.seen_from(model_rank),
+        )
         if has_drift:
             plain.load_params(before)
         plain.load_params(update.written)
@@ -123,7 +132,9 @@ class UpdateCheck:
         # The copy is as large as the model twice over, so it is made only if it can be of use.
         is_same_code = self._is_same_code(update, settings)
         is_noisy = not (update.saw_grads and stepper.is_well_conditioned())
-        is_coarse = any(eps(p.dtype) > eps(torch.float32) for p in plain.params.values() if p.requires_grad)
+        is_coarse = any(
+            eps(p.dtype) > eps(torch.float32) for p in plain.params.values() if p.requires_grad
+        )
         again = None
         if not update.skipped and (is_noisy or is_coarse or not is_same_code):
             again = _Again(stepper, update, model_rank, stepper.save_optimizers(deep=True))
@@ -131,19 +142,27 @@ class UpdateCheck:
             stepper.update(update.random)
 
         def compared(declared: torch.dtype | None, noise: dict[str, float]) -> list[Result]:
-            replays = again and UpdateReplays(
-                perturbed=lambda perturbation: again.perturbed(perturbation, declared)[0],
-                exact=again.exact,
-                decay={name: _decay(own) for name, own in settings.items()},
-                may_round_otherwise=not is_same_code,
-                is_noisy=is_noisy or declared is not None,
+            replays = None
+            if again is not None:
+                replays = UpdateReplays(
+                    perturbed=lambda perturbation: again.perturbed(perturbation, declared)[0],
+                    exact=again.exact,
+                    decay={name: _decay(own) for name, own in settings.items()},
+                    may_round_otherwise=not is_same_code,
+                    is_noisy=is_noisy or declared is not None,
+                )
+            rule = UpdateTolerance(
+                before, plain.values(), replays, eps(declared), self.tolerances, noise
             )
-            rule = UpdateTolerance(before, plain.values(), replays, eps(declared), self.tolerances, noise)
             return compare(after, plain.values(), rule, has_drift)
 
         # Where the reference steps on its own gradients, their noise stays in its state.
         results = compared(self.declared, {} if update.saw_grads else self._noise)
-        ranks = [r for r in range(len(update.views)) if not has_drift or self.layout.model_rank(r) == model_rank]
+        ranks = [
+            r
+            for r in range(len(update.views))
+            if not has_drift or self.layout.model_rank(r) == model_rank
+        ]
         differences = [
             (rank, name, difference)
             for rank in ([] if update.skipped else ranks)
@@ -164,10 +183,14 @@ class UpdateCheck:
             findings = _with_muon_explained(findings, compared(torch.bfloat16, {}), differences)
         raise self._failure(update.step, results, findings)
 
-    def _failure(self, step: int, results: Sequence[Result], findings: Sequence[Finding]) -> Mismatch:
+    def _failure(
+        self, step: int, results: Sequence[Result], findings: Sequence[Finding]
+    ) -> Mismatch:
         by_name = {finding.name: finding for finding in findings}
         failing = Verdict(math.inf, 0.0)
-        scored = [replace(r, verdict=failing) if r.passed and r.name in by_name else r for r in results]
+        scored = [
+            replace(r, verdict=failing) if r.passed and r.name in by_name else r for r in results
+        ]
         self.card.score("update", step, scored)
         if self.has_own_step:
             self.card.note(
@@ -183,7 +206,11 @@ class UpdateCheck:
         return all(name in settings and ranks.is_same_code(settings[name]) for name, ranks in own)
 
     def _state_differences(
-        self, step: int, views: Sequence[OptimizerView], ranks: Sequence[int], again: "_Again | None"
+        self,
+        step: int,
+        views: Sequence[OptimizerView],
+        ranks: Sequence[int],
+        again: "_Again | None",
     ) -> Differences:
         summaries = [
             (rank, name, summary)
@@ -191,7 +218,7 @@ class UpdateCheck:
             for name, summary in views[rank].state.items()
             if name in self._comparable
         ]
-        perturbed = again and (lambda perturbation: again.perturbed(perturbation, self.declared)[1])
+        perturbed = None if again is None else lambda p: again.perturbed(p, self.declared)[1]
         self._state.declared_eps = eps(self.declared)
         return self._state.differences(step, summaries, self.stepper.states(), perturbed)
 
@@ -218,11 +245,17 @@ class UpdateCheck:
     def _note_how_sharp(
         self, update: Update, settings: Mapping[str, Settings], results: Sequence[Result]
     ) -> None:
-        resolutions = {r.name: r.verdict.resolution for r in results if r.name not in update.written}
+        resolutions = {
+            r.name: r.verdict.resolution for r in results if r.name not in update.written
+        }
         self.has_moved |= any(resolution is not None for resolution in resolutions.values())
         self._sharp |= {name for name, r in resolutions.items() if r is not None and r < 1}
-        unseen = [n for n in settings if n not in self._comparable and resolutions.get(n) is not None]
-        self.card.exempt("unseen_optimizer", "update", update.step, unseen, evidence=not update.skipped)
+        unseen = [
+            n for n in settings if n not in self._comparable and resolutions.get(n) is not None
+        ]
+        self.card.exempt(
+            "unseen_optimizer", "update", update.step, unseen, evidence=not update.skipped
+        )
         inexact = [result.name for result in results if not result.verdict.is_exact]
         is_declared = self.declared is not None
         self.card.exempt("declared_precision", "update", update.step, inexact, evidence=is_declared)
@@ -237,7 +270,9 @@ class _Again:
     model_rank: int
     saved: OptimizerState
 
-    def perturbed(self, perturbation: Perturbation, dtype: torch.dtype | None) -> tuple[Tensors, States]:
+    def perturbed(
+        self, perturbation: Perturbation, dtype: torch.dtype | None
+    ) -> tuple[Tensors, States]:
         with self._rewound():
             self.update.load_grads(self.model_rank, perturbation, rounding_unit(dtype))
             return self._step(self.update.random), self.stepper.states()
@@ -279,7 +314,11 @@ class _Again:
 
 def _decay(settings: Settings) -> float:
     rate, decay = (settings.values.get(key) for key in ("lr", "weight_decay"))
-    return abs(rate * decay) if isinstance(rate, int | float) and isinstance(decay, int | float) else 0.0
+    return (
+        abs(rate * decay)
+        if isinstance(rate, int | float) and isinstance(decay, int | float)
+        else 0.0
+    )
 
 
 def _with_muon_explained(

@@ -1,23 +1,18 @@
 """Joins the ranks' shards into full tensors, and keeps apart the replicas that differ."""
 
-from dataclasses import replace
-from gradparity._shards.shard import put, size_of, take
-
+import ctypes
+import hashlib
 import math
 import mmap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradparity._mesh import Layout
-from gradparity._shards.shard import Shard, Shards
-import ctypes
-import hashlib
-import torch
-from torch import Tensor
+from gradparity._shards.shard import Shard, Shards, put, size_of, take
 
 # Larger tensors are joined anew at each use, so that the caller never holds a second whole model.
 _CACHED_ELEMENTS = 1 << 14
@@ -76,7 +71,9 @@ class Gathered(Mapping[str, FullTensor]):
                     self._held.setdefault(name, {}).setdefault(alias, []).append((rank, shard))
 
     def __getitem__(self, name: str) -> FullTensor:
-        full = self._cache.get(name) or assemble(list(self._held[name].values()), self._layout, self._model_rank)
+        full = self._cache.get(name) or assemble(
+            list(self._held[name].values()), self._layout, self._model_rank
+        )
         if math.prod(full.shards[0][1].shape) <= _CACHED_ELEMENTS:
             self._cache[name] = full
         return full
@@ -250,16 +247,6 @@ def _zeros(shape: tuple[int, ...], example: Tensor) -> Tensor:
     if size < _MAPPED_BYTES or not example.is_cpu:
         return example.new_zeros(shape)
     return torch.frombuffer(mmap.mmap(-1, size), dtype=example.dtype).view(shape)
-
-
-
-
-
-
-
-
-
-
 
 
 def same_bits(left: Tensor, right: Tensor) -> bool:

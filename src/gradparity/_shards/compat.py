@@ -3,7 +3,6 @@
 Wrappers are recognised without importing the packages that define them.
 """
 
-
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -77,8 +76,6 @@ def broadcast_buffers(model: nn.Module) -> dict[int, int]:
     return sources
 
 
-
-
 def wrapper_of(module: nn.Module) -> str | None:
     """The name of the wrapper of torch's that `module` is, or that was applied to it."""
     return next((name for name, *kind in _WRAPPERS if is_instance(module, *kind)), None)
@@ -107,8 +104,6 @@ def _replicate_ddp(module: nn.Module) -> Any:
         return None
     replicate = sys.modules["torch.distributed._composable.replicate"].replicate
     return getattr(replicate.state(module), "_ddp", None)
-
-
 
 
 FLAT_PARAM = "_flat_param"
@@ -235,5 +230,3 @@ def _flat_entry(handle: Any, index: int) -> FlatEntry:
         value=value,
         grad=None if grad is None else flattened(grad),
     )
-
-

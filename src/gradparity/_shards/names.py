@@ -1,15 +1,14 @@
 """Gives the modules and tensors of a wrapped model the names they have in the plain one."""
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from fnmatch import fnmatchcase
 from weakref import ref
 
 from torch import nn
 
 from gradparity._shards import compat
-import re
-from collections.abc import Collection
-from contextlib import suppress
-from fnmatch import fnmatchcase
 from gradparity._wording import some
 
 
@@ -85,7 +84,6 @@ class Names:
             return self.of_tensor(join(name, "weight")).rpartition(".")[0]
         except LookupError:
             return name
-
 
 
 def matching(argument: str, pattern: str, names: Collection[str]) -> list[str]:

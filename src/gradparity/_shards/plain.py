@@ -1,21 +1,19 @@
 """A model that lives whole in one process: its tensors by name, and the rest of its state."""
 
-import random
-from collections.abc import Callable
-from gradparity._compat import is_instance
-
 import copy
+import random
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gradparity._compat import is_instance
 from gradparity._shards import compat
-from gradparity._shards.compat import plain_data
 from gradparity._shards.assemble import INTEGERS, same_bits
+from gradparity._shards.compat import plain_data
 from gradparity._shards.names import Names, join
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
@@ -191,7 +189,6 @@ def materialize(model: nn.Module, device: torch.device) -> None:
             torch.utils.swap_tensors(tensor, real)
 
 
-
 def generator_states(model: nn.Module, names: Names) -> dict[str, Any]:
     """The states of the random generators that modules keep as attributes, by name."""
     return {name: read() for name, read, _ in _generators(model, names)}
@@ -262,5 +259,5 @@ def borrowing(model: nn.Module, device: torch.device | None) -> Iterator[None]:
 
 
 def _with_own_containers(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    kinds = list | dict | set | deque
+    kinds = (list, dict, set, deque)
     return {name: copy.copy(v) if isinstance(v, kinds) else v for name, v in attributes.items()}

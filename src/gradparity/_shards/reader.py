@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from gradparity._options import Setup
 from gradparity._shards import compat
 from gradparity._shards.names import Names, join
-from gradparity._shards.shard import shard_of, place
-from gradparity._shards.shard import Shard, Shards
+from gradparity._shards.shard import Shard, Shards, place, shard_of
 
 
 @dataclass(frozen=True)

@@ -94,7 +94,11 @@ def shard_runs(length: int, cuts: list[Cut], as_fsdp: bool = True) -> Runs:
     deferred = []
     for index, (factor, size, position) in enumerate(cuts):
         # FSDP over tensor parallel says "cut after the later axes" by a factor of their size.
-        if as_fsdp and factor > 1 and factor == math.prod(later for _, later, _ in cuts[index + 1 :]):
+        if (
+            as_fsdp
+            and factor > 1
+            and factor == math.prod(later for _, later, _ in cuts[index + 1 :])
+        ):
             deferred.append((size, position))
         else:
             groups = [_chunk(runs, factor, group) for group in range(factor)]

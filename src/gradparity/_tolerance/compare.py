@@ -1,19 +1,13 @@
 """Applies a rule to every replica of every tensor of one stage, and what all rules share."""
 
-
 import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-
-import torch
-from torch import Tensor
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+
 import torch
 from torch import Tensor
-from gradparity._shards.assemble import FullTensor
-from gradparity._shards.assemble import digest
+
+from gradparity._shards.assemble import FullTensor, digest
 from gradparity._tolerance.noise import Tensors
 
 MARGIN = 8
@@ -83,7 +77,6 @@ def tolerance_for(noise: float, size: float, elements: int) -> float:
     return MARGIN * noise
 
 
-
 @dataclass(frozen=True)
 class Result:
     """One tensor. `replica` is the index of the worst of its `replicas`, and `verdict` is for that."""
@@ -118,7 +111,10 @@ class _Seen:
 
 
 def compare(
-    actual: Mapping[str, FullTensor], expected: Tensors, rule: Rule, first_replica_only: bool = False
+    actual: Mapping[str, FullTensor],
+    expected: Tensors,
+    rule: Rule,
+    first_replica_only: bool = False,
 ) -> list[Result]:
     """One result for each name in `expected`, in its order. What the ranks lack counts as zero.
 
@@ -128,10 +124,10 @@ def compare(
     owners: list[_Seen] = []
 
     def replicas() -> Iterator[tuple[str, Tensor]]:
-        for name, expected in expected.items():
+        for name, own in expected.items():
             full = actual.get(name)
-            seen.append(entry := _describe(name, full, expected))
-            tensors = [] if entry.problem else replicas_of(full, expected)
+            seen.append(entry := _describe(name, full, own))
+            tensors = [] if entry.problem else replicas_of(full, own)
             for tensor in tensors[: 1 if first_replica_only else None]:
                 owners.append(entry)
                 yield name, tensor
@@ -181,5 +177,11 @@ def _result(seen: _Seen) -> Result:
     pairs = [(verdict.error, verdict.tolerance) for verdict in verdicts]
     worst = pairs.index(closest(*pairs))
     return Result(
-name=seen.name, verdict=verdicts[worst], digest=seen.digest, replica=worst, replicas=seen.replicas, unequal_replicas=seen.unequal_replicas, problem=seen.problem,
+        name=seen.name,
+        verdict=verdicts[worst],
+        digest=seen.digest,
+        replica=worst,
+        replicas=seen.replicas,
+        unequal_replicas=seen.unequal_replicas,
+        problem=seen.problem,
     )

@@ -1,6 +1,5 @@
 """How far one tensor is from another: in all, along a factor, and in each row and column."""
 
-
 import math
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
@@ -64,7 +63,9 @@ def measure(actual: Tensor, expected: Tensor) -> Distance:
     ).tolist()
     if math.isfinite(error + size):
         offset = dot / size if size else 0.0
-        return Distance(math.sqrt(error), math.sqrt(size), offset, worst_slice, _wide(rows, columns))
+        return Distance(
+            math.sqrt(error), math.sqrt(size), offset, worst_slice, _wide(rows, columns)
+        )
     alike = ~expected.isfinite() & ((actual == expected) | (actual.isnan() & expected.isnan()))
     if alike.any():
         return measure(actual.masked_fill(alike, 0), expected.masked_fill(alike, 0))
@@ -146,7 +147,11 @@ def _wide(rows: Slices, columns: Slices) -> Slices | None:
     return Slices(errors.cpu(), sizes.cpu())
 
 
-def gap(actual: Mapping[str, Tensor], expected: Mapping[str, Tensor], usable: Container[str] | None = None) -> float:
+def gap(
+    actual: Mapping[str, Tensor],
+    expected: Mapping[str, Tensor],
+    usable: Container[str] | None = None,
+) -> float:
     """The relative error of many tensors together. One that is absent or not `usable` is zero."""
     errors, sizes = [], []
     for name in dict.fromkeys([*expected, *(actual if usable is None else ())]):

@@ -8,20 +8,15 @@ exactly if a small combination of those replays cancels it, and what is left ove
 smooth noise. A fault points in another direction, however small it is beside the jumps.
 """
 
-from dataclasses import replace
-
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from gradparity._tolerance.distance import Distance, measure, sketch
-from collections.abc import Sequence
-import torch
-from torch import Tensor
 
 Tensors = Mapping[str, Tensor]
 
@@ -74,8 +69,14 @@ class Noise:
     def samples(self, name: str, perturbations: Sequence[Perturbation]) -> list[Sample]:
         for perturbation in perturbations:
             if perturbation not in self._drawn:
-                self._drawn[perturbation] = self._summary(self.replays.perturbed(perturbation), abs(perturbation.strength))
-        return [self._drawn[perturbation][name] for perturbation in perturbations if name in self._drawn[perturbation]]
+                self._drawn[perturbation] = self._summary(
+                    self.replays.perturbed(perturbation), abs(perturbation.strength)
+                )
+        return [
+            self._drawn[perturbation][name]
+            for perturbation in perturbations
+            if name in self._drawn[perturbation]
+        ]
 
     def modelled(self, name: str) -> list[Sample]:
         return [summary[name] for summary in self._models if name in summary]

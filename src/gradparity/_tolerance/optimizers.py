@@ -153,7 +153,9 @@ class StateTolerance:
             for key, shard, place in _places(name, summary, state):
                 if place not in known:
                     known[place] = _fingerprint_at(state[key], shard)
-                if difference := self._of_tensor(step, place, shard, known[place], state[key].dtype):
+                if difference := self._of_tensor(
+                    step, place, shard, known[place], state[key].dtype
+                ):
                     yield rank, name, replace(difference, key=key)
 
     def _of_tensor(
@@ -183,8 +185,10 @@ class StateTolerance:
             state = expected.get(name, {})
             for key, shard, place in _places(name, summary, state):
                 if key in moved.get(name, {}):
-                    sides = (_fingerprint_at(side[name][key], shard) for side in (moved, expected))
-                    noise = float(torch.dist(*sides).nan_to_num(0.0, 0.0))
+                    left, right = (
+                        _fingerprint_at(side[name][key], shard) for side in (moved, expected)
+                    )
+                    noise = float(torch.dist(left, right).nan_to_num(0.0, 0.0))
                     self._noise[place] = max(self._noise.get(place, 0.0), noise)
 
 

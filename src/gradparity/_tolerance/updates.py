@@ -128,7 +128,9 @@ class UpdateTolerance:
             return _Measured(name, verdict, size)
         if math.isinf(distance.error):
             return _Measured(name, Verdict(math.inf, _ULPS))
-        verdict = Verdict(*worst, allowed=allowed, allowed_slice=_SLICE_SPREAD * allowed / (size or 1.0))
+        verdict = Verdict(
+            *worst, allowed=allowed, allowed_slice=_SLICE_SPREAD * allowed / (size or 1.0)
+        )
         if not excess:
             resolution = min(allowed / size, _UNEXAMINED_SHARE) if size else None
             small = actual if distance.error > _UNEXAMINED_SHARE * size else None

@@ -183,7 +183,9 @@ class ValueTolerance:
         last one allows what the replays leave of each other, as they leave of the ranks' error.
         """
         samples = self.noise.samples(tensor.name, perturbations)
-        quietest = quantile([s.noise for s in samples], 0 if tensor.is_steady else _UNSTEADY_QUANTILE)
+        quietest = quantile(
+            [s.noise for s in samples], 0 if tensor.is_steady else _UNSTEADY_QUANTILE
+        )
         smooth = min(quietest, self._most_smooth_noise(tensor))
         jumps = jumped(samples, max(smooth, tensor.least_noise))
         noise = leftover_noise(samples, jumps) if is_last else smooth
