@@ -76,6 +76,20 @@ def scheduler_stepped_once_for_each_rank():
     return on_mlp(wrap, optim=with_schedule)
 
 
+@faulty(OPTIMIZER, "update", "hyperparameter")
+def another_beta_on_the_ranks():
+    return on_mlp(with_own_optimizer(partial(ADAM, betas=(0.9, 0.95))))
+
+
+@faulty(OPTIMIZER, "update", "optimizer_state")
+def optimizer_built_anew_at_each_step():
+    def step(model, optimizer):
+        optimizer.state.clear()
+        optimizer.step()
+
+    return on_lm(lambda model: gp.Setup(p.fsdp2(model), step=step))
+
+
 @faulty(OPTIMIZER, "update", "weight_decay")
 def flat_parameters_lose_the_groups_without_decay():
     def groups(model):

@@ -32,3 +32,7 @@ def compared(report, stage):
 
 def has_note(report, *words):
     return any(all(word in note for word in words) for note in report.notes)
+
+
+def exempted(report, kind):
+    return {name for entry in report.exemptions if entry.kind == kind for name in entry.names}

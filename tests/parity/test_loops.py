@@ -283,7 +283,7 @@ def hidden(wrapper):
 
 def test_gradients_that_cannot_be_seen_are_judged_by_the_update():
     report = check_lm(hidden(DDP), world_size=3, after_backward=p.clip)
-    assert has_note(report, "could not be seen")
+    assert "could not be seen" in report.caveats["unseen_gradients"]
     assert not compared(report, "grad")
     report = failure(check_lm, hidden(p.mean_times(1.01)), optim=SGD)
     assert verdict(report) == ("update", "embed.weight", "scaled")

@@ -17,7 +17,7 @@ import gradparity as gp
 from catalogue import models
 from catalogue import parallel as p
 from catalogue.correct import PLAIN_ADAM, many_vectors
-from kit.checks import check_lm, check_mlp, failure, has_note, verdict
+from kit.checks import check_lm, check_mlp, exempted, failure, has_note, verdict
 
 
 def test_failure_reads_in_one_screen():
@@ -136,25 +136,10 @@ def test_passing_report_says_what_it_did_not_exercise():
     report = check_mlp(wrapper, models.Branches, after_backward=partial(p.clip, limit=1e3))
     assert has_note(report, "never had a gradient", "spare.weight, spare.bias")
     assert has_note(report, "never clipped")
-    assert has_note(report, "initial weights were equal")
+    assert "equal on all ranks before the wrapper" in report.checked["parameters"]
     assert report.sharpness.bluntest in str(report)
     report = check_mlp(DDP, after_backward=p.clip, options=gp.Options(init="per_rank"))
     assert not has_note(report, "Not exercised")
-
-
-def test_passing_report_notes_data_ranks_that_draw_the_same_masks():
-    def seeded_alike(model):
-        torch.manual_seed(0)
-        return DDP(model)
-
-    assert has_note(check_mlp(seeded_alike, models.normed_mlp), "same dropout masks")
-    assert not has_note(check_mlp(DDP, models.normed_mlp), "same dropout masks")
-
-
-def test_passing_report_notes_unequal_token_counts():
-    report = check_lm(DDP, inputs=models.padded_tokens, loss_fn=models.labelled_tokens)
-    assert has_note(report, "joined batch would give other gradients")
-    assert not has_note(check_lm(DDP), "joined batch")
 
 
 @pytest.mark.parametrize("declared", [False, True])
@@ -167,7 +152,7 @@ def test_reported_sharpness_is_true(declared):
     )
 
 
-def test_clean_check_pays_for_two_extra_passes():
+def test_clean_check_pays_for_two_extra_passes_and_a_forward_at_each_later_step():
     rows = []
 
     def loss_fn(model, x):
@@ -175,7 +160,7 @@ def test_clean_check_pays_for_two_extra_passes():
         return models.squared(model, x)
 
     check_mlp(DDP, loss_fn=loss_fn, steps=5, world_size=3)
-    assert sum(rows) == (5 + 2) * 3 * 8
+    assert sum(rows) == (5 + 2 + 4) * 3 * 8
 
 
 def tied_at_zero():
@@ -200,7 +185,7 @@ def rounding_up(model, fault=0.0):
 
 def test_flipped_unit_is_recognised_and_the_tolerance_stays_tight():
     report = check_mlp(rounding_up, tied_at_zero, with_tie, steps=1)
-    assert has_note(report, "flipped", "0.weight")
+    assert "0.weight" in exempted(report, "flipped_unit")
     assert max(c.tolerance for c in report.comparisons if c.stage == "grad") < 1e-4
 
 

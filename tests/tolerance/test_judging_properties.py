@@ -170,12 +170,11 @@ def test_update_allows_a_last_place_and_not_a_doubled_step(shape, seed, dtype):
     change = 1e-4 * randn(shape, seed, 1).sign()
     expected = (before + change).to(dtype)
     rule = UpdateTolerance({"w": before}, {"w": expected})
-    rounded, doubled = rule(
-        [
-            ("w", expected.nextafter(torch.zeros_like(expected))),
-            ("w", (before + 2 * change).to(dtype)),
-        ]
-    )
+    tie = expected.clone()
+    tie[0, 0] = tie[0, 0].nextafter(torch.zeros((), dtype=dtype))
+    twice = (before + 2 * change).to(dtype)
+    rounded, doubled, lost = rule([("w", tie), ("w", twice), ("w", before)])
+    assert not lost.passed
     assert rounded.passed
     assert not doubled.passed
 

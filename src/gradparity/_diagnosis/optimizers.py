@@ -35,10 +35,7 @@ def with_optimizer_causes(
 def _by_settings(
     by_values: Finding | None, by_optimizer: Finding, settings: Sequence[Difference]
 ) -> Finding:
-    sides = ", ".join(
-        f"{d.key} is {_shown(d.actual)} on the ranks and {_shown(d.expected)} in the reference"
-        for d in settings
-    )
+    sides = ", ".join(_both_sides(difference, difference.key) for difference in settings)
     finding = by_values or by_optimizer
     if finding.cause not in _UNEXPLAINED:
         return replace(finding, detail=f"{finding.detail}; {sides}")
@@ -54,7 +51,7 @@ def _by_state(finding: Finding, differences: Sequence[Difference]) -> Finding:
     if first.actual is None:
         detail = f"the ranks' optimizer has no state for it, where {first.key} should be"
     elif first.key == "step":
-        detail = f"its step count is {first.actual:g} on the ranks and {first.expected:g} in the reference"
+        detail = _both_sides(first, "its step count")
     else:
         detail = f"its {first.key} is off by {first.error:.3g} of its size"
         if not first.actual or not math.isfinite(first.actual):
@@ -72,3 +69,8 @@ def _shown(value: object) -> str:
     if isinstance(value, tuple):
         return f"({', '.join(map(_shown, value))})"
     return f"{value:.7g}" if isinstance(value, float) else str(value)
+
+
+def _both_sides(difference: Difference, what: str) -> str:
+    actual, expected = _shown(difference.actual), _shown(difference.expected)
+    return f"{what} is {actual} on the ranks and {expected} in the reference"

@@ -21,7 +21,7 @@ class Arithmetic:
     """How a pass rounds. `None` leaves that part as the model has it."""
 
     param_dtype: torch.dtype | None = None
-    keep: Collection[str] = ()
+    keep: frozenset[str] = frozenset()
     """Parameters that `param_dtype` spares."""
     reduce_dtype: torch.dtype | None = None
     autocast: torch.dtype | None = None

@@ -53,7 +53,8 @@ class RankWork:
 
 
 def train(ctx: Context, arguments: Mapping[str, Any], work: RankWork, emit: Emit) -> None:
-    with _set_up(ctx, Recipe(**arguments), work) as rank:
+    with ExitStack() as stack:
+        rank = _set_up(ctx, Recipe(**arguments), work, stack)
         emit(rank.describe())
         for step in range(len(work.batches)):
             rank.run_step(step, emit)
@@ -61,7 +62,8 @@ def train(ctx: Context, arguments: Mapping[str, Any], work: RankWork, emit: Emit
 
 def trace(ctx: Context, arguments: Mapping[str, Any], work: RankWork, emit: Emit) -> None:
     """Trains as before, emitting `None` for each step but the last, and that one's `Trace`."""
-    with _set_up(ctx, Recipe(**arguments), replace(work, probes=())) as rank:
+    with ExitStack() as stack:
+        rank = _set_up(ctx, Recipe(**arguments), replace(work, probes=()), stack)
         last = len(work.batches) - 1
         for step in range(last):
             rank.run_step(step, lambda event: None)
@@ -71,44 +73,42 @@ def trace(ctx: Context, arguments: Mapping[str, Any], work: RankWork, emit: Emit
         emit(traced)
 
 
-@contextmanager
-def _set_up(ctx: Context, recipe: Recipe, work: RankWork) -> Iterator["_Rank"]:
+def _set_up(ctx: Context, recipe: Recipe, work: RankWork, stack: ExitStack) -> "_Rank":
     options = work.options
-    with ExitStack() as stack:
-        probes = stack.enter_context(RankProbes(work.probes, ctx.device))
-        graphs_before = compat.compiled_graphs()
-        with probes.phase("setup", None):
-            apart = options.init == "per_rank" and ctx.rank > 0
-            seed = derive_seed(options.seed, "init", ctx.rank) if apart else options.seed
-            model = build_model(recipe, seed, ctx.device)
-            if work.in_place:
-                stack.enter_context(borrowing(model, ctx.device if options.move_model else None))
-            tensors = (*model.parameters(), *model.buffers())
-            if options.move_model and not any(tensor.is_meta for tensor in tensors):
-                model.to(ctx.device)
-            del tensors  # or the weights that the wrapper replaces would stay in memory
-            names = Names(model)
-            # The only seeding of the run: from here on, the user's own seeding faults show.
-            seed_all(derive_seed(options.seed, "run", ctx.dp_rank), ctx.device)
-            setup = as_setup(call_with_context(recipe.dist_wrapper, model, ctx), model)
-            names.adopt(setup.model, setup.rename)
-            optimization = _optimization(recipe, setup, model)
-            del model
-        probes.watch(setup.model, names)
-        rank = _Rank(
-            ctx=ctx,
-            recipe=recipe,
-            work=work,
-            probes=probes,
-            setup=setup,
-            names=names,
-            reader=ModelReader(setup, names),
-            optimization=optimization,
-            graphs_before=graphs_before,
-        )
-        if setup.grad_scale is not None:
-            stack.enter_context(compat.on_unscale(rank.note_unscale))
-        yield rank
+    probes = stack.enter_context(RankProbes(work.probes, ctx.device))
+    graphs_before = compat.compiled_graphs()
+    with probes.phase("setup", None):
+        apart = options.init == "per_rank" and ctx.rank > 0
+        seed = derive_seed(options.seed, "init", ctx.rank) if apart else options.seed
+        model = build_model(recipe, seed, ctx.device)
+        if work.in_place:
+            stack.enter_context(borrowing(model, ctx.device if options.move_model else None))
+        tensors = (*model.parameters(), *model.buffers())
+        if options.move_model and not any(tensor.is_meta for tensor in tensors):
+            model.to(ctx.device)
+        del tensors  # or the weights that the wrapper replaces would stay in memory
+        names = Names(model)
+        # The only seeding of the run: from here on, the user's own seeding faults show.
+        seed_all(derive_seed(options.seed, "run", ctx.dp_rank), ctx.device)
+        setup = as_setup(call_with_context(recipe.dist_wrapper, model, ctx), model)
+        names.adopt(setup.model, setup.rename)
+        optimization = _optimization(recipe, setup, model)
+        del model
+    probes.watch(setup.model, names)
+    rank = _Rank(
+        ctx=ctx,
+        recipe=recipe,
+        work=work,
+        probes=probes,
+        setup=setup,
+        names=names,
+        reader=ModelReader(setup, names),
+        optimization=optimization,
+        graphs_before=graphs_before,
+    )
+    if setup.grad_scale is not None:
+        stack.enter_context(compat.on_unscale(rank.note_unscale))
+    return rank
 
 
 def _optimization(recipe: Recipe, setup: Setup, plain: torch.nn.Module) -> Optimization:

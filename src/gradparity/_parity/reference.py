@@ -62,7 +62,7 @@ def build_reference(
         plain=plain,
         replayer=replayer,
         sparse=replayer.sparse,
-        arithmetic=Arithmetic(kind.param_dtype, keep, kind.reduce_dtype),
+        arithmetic=Arithmetic(kind.param_dtype, frozenset(keep), kind.reduce_dtype),
         optimization=optimization,
         on_meta=on_meta,
     )

@@ -18,7 +18,7 @@ from gradparity._parity.events import OptimizerView
 from gradparity._parity.reference import OptimizerState, Stepper
 from gradparity._parity.scorecard import Mismatch, Scorecard
 from gradparity._randomness import RandomState, random_state, seed_all
-from gradparity._shards.assemble import Gathered
+from gradparity._shards.assemble import Gathered, same_bits
 from gradparity._tolerance.compare import Result, Verdict, compare, eps, worst_of
 from gradparity._tolerance.noise import Perturbation, Tensors
 from gradparity._tolerance.optimizers import (
@@ -140,6 +140,10 @@ class UpdateCheck:
             again = _Again(stepper, update, model_rank, stepper.save_optimizers(deep=True))
         if not update.skipped:
             stepper.update(update.random)
+            self.has_moved = self.has_moved or any(
+                name in stepped and not same_bits(value, before[name].to(value))
+                for name, value in plain.values().items()
+            )
 
         def compared(declared: torch.dtype | None, noise: dict[str, float]) -> list[Result]:
             replays = None
@@ -248,7 +252,6 @@ class UpdateCheck:
         resolutions = {
             r.name: r.verdict.resolution for r in results if r.name not in update.written
         }
-        self.has_moved |= any(resolution is not None for resolution in resolutions.values())
         self._sharp |= {name for name, r in resolutions.items() if r is not None and r < 1}
         unseen = [
             n for n in settings if n not in self._comparable and resolutions.get(n) is not None
