@@ -4,13 +4,16 @@ from dataclasses import dataclass
 
 STAGES = (
     "setup",
+    "restart",
     "collectives",
+    "data",
     "loss",
     "grad",
     "after_backward",
     "update",
     "after_step",
     "buffer",
+    "result",
 )
 
 

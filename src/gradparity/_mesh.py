@@ -23,7 +23,9 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 class Context:
     """What a wrapper, a hook or a `run_on_ranks` function is told about its rank.
 
-    `step` and `optimizer` are set in hooks only. On the reference's side `mesh` is `None`.
+    `step` and `optimizer` are set in hooks only. On the reference's side `mesh` is `None`, as it
+    is for a program, which makes its own. A program, and a `Restart`'s `save` and `load`, get
+    `folder`: a `Path` that the ranks share, and that is kept across a restart.
     """
 
     rank: int
@@ -34,6 +36,9 @@ class Context:
     mesh: DeviceMesh | None
     step: int | None = None
     optimizer: Any = None
+    scheduler: Any = None
+    folder: Any = None
+    restarted: bool = False
 
 
 @dataclass(frozen=True)

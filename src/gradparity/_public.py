@@ -1,6 +1,7 @@
 """Every public name. Each is a promise to all later releases, so add one only to keep it."""
 
 from gradparity._check import check_parity
+from gradparity._check_training import check_training, run_script
 from gradparity._errors import HealthCheckError, ParityError, ParityWarning, WorkerError
 from gradparity._findings import Finding
 from gradparity._mesh import Context
@@ -21,6 +22,7 @@ from gradparity._record.memory import record_memory
 from gradparity._record.sharding import record_sharding
 from gradparity._report.regression import assert_same_run
 from gradparity._report.report import Report
+from gradparity._restart import Restart
 from gradparity._run_on_ranks import run_on_ranks
 
 __all__ = [
@@ -36,6 +38,7 @@ __all__ = [
     "Precision",
     "Reference",
     "Report",
+    "Restart",
     "Setup",
     "ShardingEvent",
     "WorkerError",
@@ -45,6 +48,7 @@ __all__ = [
     "assert_same_order",
     "assert_same_run",
     "check_parity",
+    "check_training",
     "compiled",
     "expected_all_gather_bytes",
     "expected_fsdp_memory",
@@ -54,4 +58,5 @@ __all__ = [
     "record_memory",
     "record_sharding",
     "run_on_ranks",
+    "run_script",
 ]

@@ -73,6 +73,18 @@ ADVICE = {
         "The ranks' optimizer has lost or changed its state: look for one that is built anew, a "
         "step that is skipped or made twice, or a checkpoint that leaves the state out."
     ),
+    "duplicated_data": (
+        "Ranks read the same rows: give the loader a DistributedSampler (with drop_last=True, or "
+        "it pads with copies), or seed what draws the rows by rank."
+    ),
+    "other_data": (
+        "The ranks do not read what one process reads: check the batch size and accumulation for "
+        "each world size, a sampler that is sharded twice, and where a restart resumes the epoch."
+    ),
+    "not_restored": (
+        "The checkpoint did not bring it back: load with strict=True to find keys that do not "
+        "match, such as those with DDP's 'module.' prefix, and check which checkpoint is read."
+    ),
     "unknown": (
         "No known pattern fits: compare what the two sides do in this stage, and remove one part "
         "of the set-up at a time."

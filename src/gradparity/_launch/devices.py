@@ -148,10 +148,23 @@ def place_ranks(world_size: int, reference: torch.device, env: Mapping[str, str]
     gpus = tuple(rank % count for rank in range(world_size))
     if chosen is not None or count <= world_size or reference.index not in gpus:
         return Placement(world_size, gpus)
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = listed.split(",")[:count] if listed else [str(gpu) for gpu in range(count)]
+    names = _visible_gpus()
     names.append(names.pop(reference.index))
     return Placement(world_size, gpus, ",".join(names))
+
+
+def place_alone(device: torch.device, env: Mapping[str, str]) -> Placement:
+    """For a program's reference, which takes `cuda:0`: that must be the caller's GPU."""
+    if device.type == "cpu":
+        return Placement(1)
+    if not device.index or "CUDA_VISIBLE_DEVICES" in env:
+        return Placement(1, (0,))
+    return Placement(1, (0,), _visible_gpus()[device.index])
+
+
+def _visible_gpus() -> list[str]:
+    listed, count = os.environ.get("CUDA_VISIBLE_DEVICES"), torch.cuda.device_count()
+    return listed.split(",")[:count] if listed else [str(gpu) for gpu in range(count)]
 
 
 def threads_per_rank(world_size: int, available: int, env: Mapping[str, str]) -> int:

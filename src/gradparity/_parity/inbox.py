@@ -62,6 +62,10 @@ class Recordings:
             )
             raise Mismatch([finding])
 
+    def start_over(self) -> None:
+        """For new ranks, whose collectives do not go on from those of the killed ones."""
+        self._ledger = CollectiveLedger()
+
     def remark_on_axes(self) -> None:
         if self._is_watched:
             health.remark_on_axes(self.card, self.layout, self._axes_used)

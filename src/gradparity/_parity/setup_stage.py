@@ -145,7 +145,7 @@ def _structure_findings(
     # Behind these the optimizer may rightly hold master copies. The update stage judges it.
     may_hold_copies = check.overrides.step or check.overrides.read_params
     for rank, event in enumerate(events):
-        for name, cause, detail in _differences(expected, event.facts):
+        for name, cause, detail in parameter_differences(expected, event.facts):
             is_copy = cause == "not_in_optimizer" and may_hold_copies
             if not check.card.exempt("unseen_optimizer", "setup", 0, [name], evidence=is_copy):
                 add(name, [rank], cause, detail)
@@ -169,7 +169,7 @@ def _is_coarser(dtype: torch.dtype, than: torch.dtype) -> bool:
     return both_float and torch.finfo(dtype).eps > torch.finfo(than).eps
 
 
-def _differences(
+def parameter_differences(
     expected: Mapping[str, ParamFacts], actual: Mapping[str, ParamFacts]
 ) -> Iterator[tuple[str, str, str]]:
     holders: dict[str, str] = {}

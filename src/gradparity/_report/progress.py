@@ -16,7 +16,7 @@ _LINE = "gradparity: step {n} of {total}, {elapsed_s:.0f} s"
 class Progress:
     """Redraws from a thread, since one stage can take long, as when the ranks compile."""
 
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int | None) -> None:
         self._step, self._steps = 0, steps
         self._done = threading.Event()
         self._thread: threading.Thread | None = None
@@ -44,9 +44,10 @@ class Progress:
         Line.set_lock(threading.RLock())  # its default is one of multiprocessing's
         settings = {"delay": _QUIET_SECONDS, "mininterval": 0, "miniters": 0, "leave": False}
         settings |= _SCREEN
+        text = _LINE if self._steps else _LINE.replace(" of {total}", "")
         with (
             suppress(OSError, ValueError),  # a terminal that is closed must not disturb the check
-            Line(initial=1, total=self._steps, file=stream, bar_format=_LINE, **settings) as line,
+            Line(initial=1, total=self._steps, file=stream, bar_format=text, **settings) as line,
         ):
             while not self._done.wait(_SECONDS_BETWEEN_UPDATES):
                 line.update(self._step + 1 - line.n)

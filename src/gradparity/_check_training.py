@@ -1,0 +1,136 @@
+"""The call for a whole program."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import runpy
+import sys
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from gradparity._check import as_instance, as_precision, as_probes, require_signature
+from gradparity._errors import HealthCheckError, ParityError, ParityWarning, WorkerError
+from gradparity._launch.devices import default_world_size, resolve_device
+from gradparity._launch.isolation import keeping_environment
+from gradparity._listeners import announce
+from gradparity._mesh import require_count
+from gradparity._options import Options, Precision
+from gradparity._report.report import Report
+from gradparity._restart import Restart, as_restart
+from gradparity._training.checker import run_check
+from gradparity._training.state import ProgramPlan
+
+_OPTIONS_USED = ("seed", "timeout", "env", "fresh_interpreters", "tolerances", "waive")
+
+
+def check_training(
+    train: Callable[..., Any],
+    steps: int | None = None,
+    *,
+    against: Callable[..., Any] | None = None,
+    world_size: int = 2,
+    restart: Restart | None = None,
+    device: str = "auto",
+    precision: Precision | torch.dtype | None = None,
+    probes: Iterable[str] = (),
+    options: Options | None = None,
+) -> Report:
+    """Runs a training program on ranks and on one process, and checks that both train alike.
+
+    The program runs several times. Turn its trackers off, and let it write into `ctx.folder`.
+
+    Args:
+        train: `()` or `(ctx)`. Runs on each rank with torchrun's variables and no process group,
+            and with a world size of 1 as the reference.
+        steps: The updates to check before the program is stopped. With `None` it runs to its end,
+            and what it returns is compared too.
+        against: Another function to be the reference.
+        world_size: The number of ranks.
+        restart: Kills the ranks at one update, and runs `train` again.
+        device: `"cpu"`, `"cuda"` (skips the test if there is no GPU) or `"auto"`.
+        precision: Where the ranks may round more coarsely than the reference.
+        probes: Any of `"sharding"`, `"collectives"` and `"memory"`, to be recorded in the report.
+        options: Of these, `seed`, `timeout`, `env`, `fresh_interpreters`, `tolerances` and `waive`.
+
+    Raises:
+        ParityError: The ranks do not train like one process.
+        WorkerError: The program raised, died, hung or ended early, on the side that is named.
+        HealthCheckError: The program cannot be followed, or the check would prove nothing.
+    """
+    __tracebackhide__ = True
+    functions = {"train": train} if against is None else {"train": train, "against": against}
+    for name, function in functions.items():
+        if isinstance(function, str | os.PathLike):
+            raise TypeError(
+                f"{name} must be a function. For a script, pass lambda: run_script(path)."
+            )
+        require_signature(name, function, "", "ctx")
+    steps = None if steps is None else require_count("steps", steps)
+    plan = ProgramPlan(
+        functions=functions,
+        steps=steps,
+        world_size=require_count("world_size", world_size),
+        restart=as_restart(restart, steps),
+        precision=as_precision(precision),
+        probes=as_probes(probes),
+        options=as_instance("options", options, Options),
+        device=resolve_device(device),
+    )
+    _require_applicable(plan)
+    try:
+        with keeping_environment():
+            report = run_check(plan)
+    except (HealthCheckError, WorkerError) as error:
+        # These say all there is to say. Our own frames would only bury the user's line.
+        raise error.with_traceback(None) from None
+    announce(report)
+    if not report.passed:
+        raise ParityError(report)
+    for name, text in report.caveats.items():
+        warnings.warn(ParityWarning(name, text), stacklevel=2)
+    return report
+
+
+def run_script(path: str | os.PathLike[str], *args: object) -> None:
+    """Runs a file as `__main__` in this process, as `python path args...` would."""
+    __tracebackhide__ = True
+    script = Path(path).absolute()
+    if not script.is_file():
+        raise FileNotFoundError(f"run_script found no file {script}.")
+    arguments, import_path = sys.argv, list(sys.path)
+    sys.argv = [str(script), *map(str, args)]
+    sys.path.insert(0, str(script.resolve().parent))
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    except SystemExit as exit_:
+        if exit_.code:
+            raise
+    finally:
+        sys.argv, sys.path[:] = arguments, import_path
+
+
+def _require_applicable(plan: ProgramPlan) -> None:
+    __tracebackhide__ = True
+    if default_world_size() is not None:
+        raise ValueError(
+            "check_training starts ranks of its own, but this process is in a process group. Call "
+            "it from plain python or pytest, not under torchrun."
+        )
+    if plan.restart is not None and (plan.restart.mesh or plan.restart.save):
+        raise ValueError(
+            "A program makes its own mesh and its own checkpoints, so check_training takes only "
+            "Restart(after, world_size=...). Save into ctx.folder, and load from it."
+        )
+    defaults = Options()
+    for field in dataclasses.fields(Options):
+        name = field.name
+        if name not in _OPTIONS_USED and getattr(plan.options, name) != getattr(defaults, name):
+            raise ValueError(
+                f"Options({name}=...) is for check_parity: a program decides that for itself. "
+                f"check_training takes {', '.join(_OPTIONS_USED)}."
+            )

@@ -1,0 +1,230 @@
+"""Starts the runs of a program as torchrun would: its ranks, its reference, and the replays."""
+
+from __future__ import annotations
+
+import socket
+import uuid
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from gradparity._errors import HealthCheckError, WorkerError
+from gradparity._launch.contract import Program
+from gradparity._launch.devices import Placement
+from gradparity._launch.local import LocalLauncher, LocalRanks
+from gradparity._tolerance.noise import Perturbation
+from gradparity._training import compat
+from gradparity._training.events import Ended, Finish, Lead, OwnBackward, Refusal, Task, Waiting
+from gradparity._training.reference import run_reference
+
+
+class CannotFollow(HealthCheckError):
+    """Unlike other refusals, it cannot be waived: there is no check that could go on."""
+
+    def __init__(self, reason: str, name: str = "nothing_compared") -> None:
+        super().__init__(name, reason)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.reason, self.name)
+
+    def __str__(self) -> str:
+        return f"This program cannot be checked: {self.reason}"
+
+
+@dataclass
+class Run:
+    """The processes of one run. Its errors say which run it is."""
+
+    side: str
+    ranks: LocalRanks
+    stop: ExitStack
+
+    def gather(self) -> list[Any]:
+        __tracebackhide__ = True
+        try:
+            events = self.ranks.gather()
+        except WorkerError as error:
+            raise WorkerError(f"{self.side}: {error}") from None
+        for event in events:
+            if isinstance(event, Refusal):
+                raise CannotFollow(
+                    f"{event.reason}. Or give the step to check_parity, through gradparity.Setup."
+                )
+        return events
+
+    def next(self) -> Any:
+        __tracebackhide__ = True
+        return self.gather()[0]
+
+    def answer(self, value: object) -> None:
+        self.ranks.answer(value)
+
+
+def start_run(
+    launcher: LocalLauncher, program: Program, task: Task, side: str, cleanup: ExitStack
+) -> Run:
+    """`cleanup` stops it, unless its own `stop` has."""
+    stop = cleanup.enter_context(ExitStack())
+    # What a killed program and its DataLoader workers leave there goes with the folder.
+    temporary = task.folder.with_name(f"{task.folder.name}-tmp")
+    for folder in (task.folder, temporary):
+        folder.mkdir(exist_ok=True)
+    environment = launcher.surroundings.environment
+    shared = {
+        "MASTER_PORT": str(stop.enter_context(_hosted_store())),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "TORCHELASTIC_RUN_ID": uuid.uuid4().hex,
+        "TORCHELASTIC_RESTART_COUNT": str(int(task.restarted)),
+        "TORCHELASTIC_MAX_RESTARTS": str(int(task.restarted or task.kill_at is not None)),
+        "TMPDIR": str(temporary),
+        "TORCHINDUCTOR_CACHE_DIR": environment.get("TORCHINDUCTOR_CACHE_DIR")
+        or compat.compiler_cache_folder(),
+    }
+    placement = launcher.placement
+    ranks = stop.enter_context(
+        launcher.start(
+            program, [task] * placement.world_size, lambda rank: shared | _machine(placement, rank)
+        )
+    )
+    return Run(side, ranks, stop)
+
+
+def _machine(placement: Placement, rank: int) -> dict[str, str]:
+    """Ranks that share GPUs pose as several machines, since a framework wants one GPU for each."""
+    size = placement.world_size
+    local = len(set(placement.gpus)) or size
+    machine = rank // local
+    return {
+        "LOCAL_WORLD_SIZE": str(min(local, size - machine * local)),
+        "GROUP_RANK": str(machine),
+        "GROUP_WORLD_SIZE": str(-(-size // local)),
+        "ROLE_RANK": str(rank),
+        "ROLE_WORLD_SIZE": str(size),
+    }
+
+
+@contextmanager
+def _hosted_store() -> Iterator[int]:
+    """The store that torchrun's agent would host, and its port."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+        store = compat.tcp_store(port, listener.detach())
+    try:
+        yield port
+    finally:
+        del store
+
+
+@dataclass(frozen=True)
+class Variant:
+    """How a replay differs from the reference."""
+
+    perturbation: Perturbation | None = None
+    takes_inputs: bool = False
+    reseeds: bool = False
+
+    @property
+    def recurs(self) -> bool:
+        """Whether a check that passes may need it at each update, so that it is worth keeping."""
+        is_first_round = self.perturbation is None or abs(self.perturbation.strength) == 1
+        return is_first_round and not self.reseeds
+
+
+@dataclass
+class _Replay:
+    run: Run
+    step: int = -1
+    """The update before whose optimizer it is waiting."""
+
+
+@dataclass
+class Replays:
+    """Further runs of the reference, which are started only when a comparison needs them.
+
+    A replay makes the earlier updates on its own, which brings it to the right place in the data,
+    and then takes the ranks' weights. With several optimizers, a gradient may come from a forward
+    of the update before, so it follows one update for each of them.
+    """
+
+    launcher: LocalLauncher
+    task: Task
+    cleanup: ExitStack
+    _leads: deque[tuple[int, Lead]] = field(default_factory=deque)
+    _kept: dict[Variant, _Replay] = field(default_factory=dict)
+
+    def remember(self, step: int, lead: Lead, optimizers: int) -> None:
+        """`lead` has all of the ranks' state, and their inputs."""
+        self._leads.append((step, lead))
+        while len(self._leads) > max(optimizers, 1):
+            self._leads.popleft()
+
+    def backward(self, variant: Variant, unit: float) -> OwnBackward:
+        """Of the latest update."""
+        leads = {
+            step: replace(
+                lead,
+                state=dict(lead.state or {}),
+                inputs=lead.inputs if variant.takes_inputs else None,
+                perturbation=variant.perturbation,
+                unit=unit,
+                reseeds=variant.reseeds,
+            )
+            for step, lead in self._leads
+        }
+        with self._replay(variant) as replay:
+            return self._advance(replay, leads)  # type: ignore[no-any-return]
+
+    def result(self, finish: Finish) -> Ended:
+        """What the program returns if the latest update was its last."""
+        variant = Variant(finish.perturbation)
+        with self._replay(variant) as replay:
+            self._advance(replay, {})
+            replay.run.answer(finish)
+            while isinstance(event := replay.run.next(), Waiting):
+                replay.run.answer(self.idle_lead())
+        self._kept.pop(variant, None)
+        replay.run.stop.close()
+        return event if isinstance(event, Ended) else self._lost()
+
+    @contextmanager
+    def _replay(self, variant: Variant) -> Iterator[_Replay]:
+        replay = self._kept.pop(variant, None) or self._start()
+        yield replay
+        if variant.recurs:
+            self._kept[variant] = replay
+        else:
+            replay.run.stop.close()
+
+    def _start(self) -> _Replay:
+        folder: Path = self.task.folder.with_name(f"replay-{uuid.uuid4().hex[:6]}")
+        side = "In a further run of the reference (world size 1), made to measure rounding"
+        task = replace(self.task, folder=folder, is_replay=True)
+        run = start_run(self.launcher, run_reference, task, side, self.cleanup)
+        return _Replay(run)
+
+    def _advance(self, replay: _Replay, leads: Mapping[int, Lead]) -> Any:
+        event = None
+        while replay.step < self._leads[-1][0]:
+            if replay.step >= 0:
+                replay.run.answer(None)
+            replay.step += 1
+            if not isinstance(replay.run.next(), Waiting):
+                self._lost()
+            replay.run.answer(leads.get(replay.step) or self.idle_lead())
+            if isinstance(event := replay.run.next(), Ended):
+                self._lost()
+        return event
+
+    def idle_lead(self) -> Lead:
+        latest = self._leads[-1][1]
+        return Lead(namings=latest.namings, freezes_norms=latest.freezes_norms)
+
+    def _lost(self) -> Any:
+        raise CannotFollow(
+            "a second run on one process made another number of updates than the first. Keep "
+            "checkpoints in ctx.folder, which is new for each run.",
+            "unrepeatable_reference",
+        )

@@ -1,0 +1,377 @@
+"""What programs are made of, each with a faulty twin."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed._composable.replicate import replicate
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.nn.utils import clip_grad_norm_
+from torch.utils.checkpoint import checkpoint
+
+import gradparity as gp
+from kit.programs import (
+    fails,
+    is_split,
+    join,
+    mlp,
+    own_part,
+    passes,
+    program,
+    reconstruct,
+    rows,
+    update,
+)
+
+
+def device_of(model):
+    return next(model.parameters()).device
+
+
+def mesh_of(model):
+    return init_device_mesh(device_of(model).type, (dist.get_world_size(),))
+
+
+def fsdp1(model, **options):
+    return FullyShardedDataParallel(model, device_id=device_of(model), **options)
+
+
+def fsdp2(model, **options):
+    return fully_shard(model, mesh=mesh_of(model), **options)
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return self[2](checkpoint(lambda x: self[1](self[0](x)), x, use_reentrant=False))
+
+
+def summed(model, batch):
+    """Twice the mean on two ranks: what a sum in place of a mean gives."""
+    return reconstruct(model, batch) * dist.get_world_size()
+
+
+def in_bfloat16(loss):
+    def autocast(model, batch):
+        with torch.autocast(batch.device.type, torch.bfloat16):
+            return loss(model, batch)
+
+    return autocast
+
+
+SET_UPS = {
+    "fsdp1": {"wrap": fsdp1},
+    "fsdp1_orig_params": {"wrap": partial(fsdp1, use_orig_params=True)},
+    "fsdp2": {"wrap": fsdp2},
+    "fsdp2_bfloat16": {"wrap": partial(fsdp2, mp_policy=MixedPrecisionPolicy(torch.bfloat16))},
+    "compiled": {
+        "build": lambda: mlp(nn.GELU(), nn.Dropout()),
+        "wrap": lambda model: DDP(torch.compile(model, backend="aot_eager", fullgraph=True)),
+    },
+    "checkpointed": {"build": lambda: Checkpointed(*mlp())},
+    "fused": {"optim": lambda model: torch.optim.AdamW(model.parameters(), fused=True)},
+    "zero": {"optim": lambda m: ZeroRedundancyOptimizer(m.parameters(), torch.optim.Adam)},
+}
+
+
+@pytest.mark.parametrize("name", SET_UPS)
+def test_set_ups(name):
+    passes(program(**SET_UPS[name]))
+    assert fails(
+        program(**SET_UPS[name], loss=summed), "grad", "scaled", 0
+    ).factor == pytest.approx(2, 0.02)
+
+
+def test_autocast():
+    passes(program(loss=in_bfloat16(reconstruct)))
+    fails(program(loss=in_bfloat16(summed)), "grad", "scaled")
+
+
+def test_tensor_parallel_against_the_plain_program():
+    def parallel(model):
+        plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+        return parallelize_module(model, mesh_of(model), plan)
+
+    def whole(ctx, step):
+        return rows(step)
+
+    def adam(model):
+        return torch.optim.Adam(model.parameters(), foreach=False)
+
+    plain = program(wrap=lambda model: model, batch=whole, optim=adam)
+    passes(program(wrap=parallel, batch=whole, optim=adam), against=plain)
+    fails(program(wrap=parallel, optim=adam), "grad", against=plain)
+
+
+def test_first_weights_must_be_equal_but_need_not_be_the_references():
+    def seeded_apart():
+        torch.manual_seed(dist.get_rank() + dist.get_world_size())
+        return mlp()
+
+    passes(program(seeded_apart, replicate))
+    fails(program(seeded_apart, lambda model: model), "setup", "replicas_differ")
+
+
+def test_an_optimizer_that_was_made_before_sharding():
+    def stale(model):
+        optimizer = torch.optim.Adam(model.parameters())
+        if is_split():
+            fsdp2(model)
+        return optimizer
+
+    fails(program(wrap=lambda model: model, optim=stale), "setup", "not_in_optimizer")
+
+
+def clipped(clip):
+    def step(model, optimizer, loss):
+        loss.backward()
+        clip(model)
+        optimizer.step()
+
+    return step
+
+
+def test_clipping_hides_no_factor():
+    step = clipped(lambda model: clip_grad_norm_(model.parameters(), 0.01))
+    assert "grad_norm" in {each.name for each in passes(program(wrap=fsdp2, step=step)).comparisons}
+    assert fails(program(step=step, loss=summed), "grad", "scaled").name == "grad_norm"
+    fails(program(wrap=fsdp1, step=step), "grad", "local_norm")
+    passes(program(wrap=fsdp1, step=clipped(lambda model: model.clip_grad_norm_(0.01))))
+
+
+@pytest.mark.cpu_only
+def test_clipping_by_hand_is_a_caveat():
+    def by_hand(model):
+        norm = torch.cat([param.grad.flatten() for param in model.parameters()]).norm()
+        for param in model.parameters():
+            param.grad *= 0.01 / norm
+
+    passes(program(step=clipped(by_hand), loss=summed), caveats=["unseen_gradients"])
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_scaler_that_skips_an_update(fused):
+    def scaled(unscales):
+        scalers = []
+
+        def step(model, optimizer, loss):
+            if not scalers:
+                scalers.append(torch.amp.GradScaler(loss.device.type))
+                loss = loss * float("inf")
+            scalers[0].scale(loss).backward()
+            if unscales:
+                scalers[0].unscale_(optimizer)
+                for param in model.parameters():
+                    param.grad /= dist.get_world_size()
+            scalers[0].step(optimizer)
+            scalers[0].update()
+
+        return program(
+            step=step, steps=3, optim=lambda m: torch.optim.Adam(m.parameters(), fused=fused)
+        )
+
+    assert "skipped at step 0" in " ".join(passes(scaled(False)).notes)
+    fails(scaled(True), "grad", "scaled", step=1)
+
+
+def test_evaluation_between_updates_and_a_moving_average():
+    def averaging(decay):
+        kept = []
+
+        def between(ctx, model):
+            kept[:] = kept or [copy.deepcopy(model.module).requires_grad_(False)]
+            for mean, param in zip(kept[0].parameters(), model.parameters(), strict=True):
+                mean.data.lerp_(param.data, 1 - decay())
+            if ctx.rank == 0:
+                with torch.no_grad():
+                    kept[0](rows(9).to(ctx.device))
+
+        return program(between=between, steps=3, result=lambda ctx, model: {"average": kept[0]})
+
+    assert "result" in {each.stage for each in passes(averaging(lambda: 0.9)).comparisons}
+    fails(averaging(lambda: 0.9 ** dist.get_world_size()), "after_step")
+
+
+def test_a_result_that_is_one_ranks_own():
+    def score(reduces):
+        def result(ctx, model):
+            with torch.no_grad():
+                loss = reconstruct(model, own_part(ctx, 9).to(ctx.device)) / ctx.world_size
+            if reduces:
+                dist.all_reduce(loss)
+            return {"eval": {"loss": loss.item()}, "name": "run"} if ctx.rank == 0 else None
+
+        return program(result=result)
+
+    assert "not compared: name" in " ".join(passes(score(True)).notes)
+    assert fails(score(False), "result").name == "eval.loss"
+
+
+def gan(ctx, wraps_generator=True):
+    """The generator's graph is made before the discriminator's update, and used after it."""
+    join(ctx)
+    torch.manual_seed(0)
+    generator, judge = mlp().to(ctx.device), DDP(mlp().to(ctx.device))
+    generator = DDP(generator) if wraps_generator else generator
+    optimizers = [torch.optim.Adam(model.parameters(), 0.01) for model in (judge, generator)]
+    torch.manual_seed(ctx.rank)
+    for step in range(2):
+        real = own_part(ctx, step).to(ctx.device)
+        fake = generator(torch.randn_like(real))
+        optimizers[0].zero_grad()
+        F.softplus(-judge(real)).mean().backward()
+        F.softplus(judge(fake.detach())).mean().backward()
+        optimizers[0].step()
+        optimizers[1].zero_grad()
+        F.softplus(-judge(fake)).mean().backward()
+        optimizers[1].step()
+
+
+def test_a_gan():
+    assert passes(gan).steps == 4
+    fails(partial(gan, wraps_generator=False), "grad", "not_reduced", step=1)
+
+
+def test_a_frozen_teacher():
+    def distil(seed):
+        teachers = []
+
+        def loss(model, batch):
+            if not teachers:
+                torch.manual_seed(seed())
+                teachers.append(mlp().to(batch.device).requires_grad_(False))
+            with torch.no_grad():
+                target = teachers[0](batch)
+            return F.mse_loss(model(batch), target)
+
+        return program(loss=loss)
+
+    passes(distil(dist.get_world_size))
+    fails(distil(dist.get_rank), "setup", "replicas_differ")
+
+
+@pytest.mark.cpu_only
+def test_a_parameter_outside_any_module():
+    def tempered(reduces):
+        scale = nn.Parameter(torch.ones(8))
+
+        def step(model, optimizer, loss):
+            loss.backward()
+            if reduces:
+                dist.all_reduce(scale.grad.div_(dist.get_world_size()))
+            optimizer.step()
+
+        return program(
+            optim=lambda model: torch.optim.Adam([*model.parameters(), scale]),
+            loss=lambda model, batch: F.mse_loss(model(batch) * scale, batch),
+            step=step,
+        )
+
+    passes(tempered(True))
+    assert fails(tempered(False), "grad", "not_reduced").name == "optimizer.param0"
+
+
+def test_two_optimizers_for_one_backward_and_a_setting_that_differs():
+    def with_muon(beta):
+        others = []
+
+        def optim(model):
+            others.append(torch.optim.Muon([p for p in model.parameters() if p.dim() == 2]))
+            vectors = [p for p in model.parameters() if p.dim() == 1]
+            return torch.optim.Adam(vectors, betas=(0.9, beta()))
+
+        def step(model, optimizer, loss):
+            update(model, optimizer, loss)
+            others[0].step()
+            others[0].zero_grad()
+
+        return program(optim=optim, step=step)
+
+    passes(with_muon(lambda: 0.99))
+    fails(with_muon(lambda: 0.99 ** dist.get_world_size()), "update", "hyperparameter")
+
+
+@pytest.mark.cpu_only
+def test_the_programs_own_optimizer_hooks():
+    def optim(model):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        optimizer.register_step_pre_hook(
+            lambda *_: (clip_grad_norm_(model.parameters(), 0.1), None)[1]
+        )
+        optimizer.register_step_post_hook(
+            lambda *_: [p.data.clamp_(-0.2, 0.2) for p in model.parameters()]
+        )
+        return optimizer
+
+    assert "after_step" in {each.stage for each in passes(program(optim=optim)).comparisons}
+
+
+def test_dropout_in_attention_is_turned_off():
+    def build():
+        return nn.Sequential(
+            nn.Unflatten(1, (2, 4)),
+            nn.TransformerEncoderLayer(4, 1, 8, batch_first=True),
+            nn.Flatten(),
+        )
+
+    assert "Dropout was turned off" in " ".join(passes(program(build)).notes)
+
+
+def test_batch_norm_is_a_caveat_that_hides_no_fault():
+    def build():
+        return mlp(nn.BatchNorm1d(16), nn.GELU())
+
+    passes(program(build), caveats=["depends_on_split"])
+    fails(program(build, loss=summed), "grad", "scaled")
+
+
+class Tracker(nn.Module):
+    def __init__(self, pools):
+        super().__init__()
+        self.pools = pools
+        self.register_buffer("mean", torch.zeros(16))
+
+    def forward(self, x):
+        mean = x.detach().mean(0)
+        if self.pools:
+            dist.all_reduce(mean.div_(dist.get_world_size()))
+        self.mean.lerp_(mean, 0.1)
+        return x
+
+
+def test_a_buffer():
+    passes(program(lambda: mlp(Tracker(pools=True))))
+    fails(program(lambda: mlp(Tracker(pools=False))), "buffer")
+
+
+class Noise(nn.Module):
+    def __init__(self, size):
+        super().__init__()
+        self.size = size
+
+    def forward(self, x):
+        return x + self.size * torch.randn_like(x)
+
+
+def test_other_randomness_in_forward_is_refused_only_if_it_matters():
+    with pytest.raises(gp.HealthCheckError, match="draws random numbers other than dropout"):
+        gp.check_training(program(lambda: mlp(Noise(0.1))))
+    fails(program(lambda: mlp(Noise(0.0)), loss=summed), "grad", "scaled")
+
+
+def test_probes_and_a_saved_report(tmp_path):
+    report = passes(program(wrap=fsdp2), probes=["collectives", "sharding", "memory"])
+    assert {"all_gather", "reduce_scatter"} <= {
+        e.kind for e in report.collectives[1] if e.step == 1
+    }
+    assert report.sharding[0] and report.memory[0] and report.checked["wrapper"] == "FSDP2"
+    report.save(tmp_path / "report.html")
+    report.save(tmp_path / "report.json")
+    assert gp.Report.load(tmp_path / "report.json").comparisons == report.comparisons
