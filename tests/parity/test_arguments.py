@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import gradparity as gp
 from catalogue import models
@@ -32,6 +33,17 @@ WRONG = {
     "wrapper of three": ({"dist_wrapper": lambda a, b, c: a}, TypeError, r"\(model, ctx\)"),
     "optimizer instance": ({"optim": torch.optim.SGD([X])}, TypeError, "Pass the class"),
     "optim returns nothing": ({"optim": lambda params: None}, TypeError, "must give an optimizer"),
+    "optim of a model by another name": (
+        {"optim": lambda m: torch.optim.SGD(m.parameters())},
+        TypeError,
+        "name its first parameter `model`",
+    ),
+    "LBFGS": ({"optim": torch.optim.LBFGS}, TypeError, "another optimizer"),
+    "plateau": (
+        {"optim": lambda p: (o := torch.optim.SGD(p), ReduceLROnPlateau(o))},
+        TypeError,
+        "step it in after_step",
+    ),
     "criterion": ({"loss_fn": nn.MSELoss()}, TypeError, "must call the model"),
     "loss of one argument": ({"loss_fn": lambda out: out}, TypeError, r"loss_fn\(model, batch\)"),
     "hook is no function": ({"after_step": 1.0}, TypeError, "after_step must be a function"),

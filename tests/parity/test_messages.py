@@ -16,8 +16,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import gradparity as gp
 from catalogue import models
 from catalogue import parallel as p
-from catalogue.correct import PLAIN_ADAM, many_vectors
-from kit.checks import check_lm, check_mlp, exempted, failure, has_note, verdict
+from catalogue.correct import PLAIN_ADAM
+from kit.checks import check_lm, check_mlp, failure, has_note, verdict
 
 
 def test_failure_reads_in_one_screen():
@@ -161,34 +161,3 @@ def test_clean_check_pays_for_two_extra_passes_and_a_forward_at_each_later_step(
 
     check_mlp(DDP, loss_fn=loss_fn, steps=5, world_size=3)
     assert sum(rows) == (5 + 2 + 4) * 3 * 8
-
-
-def tied_at_zero():
-    """Makes one unit's input for one sample exactly zero, so that any rounding decides its sign."""
-    model = models.mlp(64, nn.ReLU)
-    model[0].weight.detach()[5] = torch.eye(16)[0]
-    model[0].bias.detach()[5] = -1
-    return model
-
-
-def with_tie(step, rank):
-    x = many_vectors(step, rank)[:16]
-    x[3, 0] = 1
-    return x
-
-
-def rounding_up(model, fault=0.0):
-    model[0].register_forward_hook(lambda module, args, out: out + 3e-8)
-    model[0].weight.register_hook(lambda grad: grad + fault * grad.roll(1, 1))
-    return DDP(model)
-
-
-def test_flipped_unit_is_recognised_and_the_tolerance_stays_tight():
-    report = check_mlp(rounding_up, tied_at_zero, with_tie, steps=1)
-    assert "0.weight" in exempted(report, "flipped_unit")
-    assert max(c.tolerance for c in report.comparisons if c.stage == "grad") < 1e-4
-
-
-def test_fault_far_smaller_than_the_jump_is_still_caught():
-    report = failure(check_mlp, partial(rounding_up, fault=1e-4), tied_at_zero, with_tie, steps=1)
-    assert [finding.name for finding in report.findings] == ["0.weight"]

@@ -24,7 +24,7 @@ from gradparity._parity.replay import LOSS, StepReplay, replay_of
 from gradparity._parity.scorecard import Mismatch
 from gradparity._shards.assemble import FullTensor, Gathered, Replica
 from gradparity._tolerance.compare import Result, compare, eps, first_bound
-from gradparity._tolerance.distance import gap, measure
+from gradparity._tolerance.distance import gap, is_finite, measure
 from gradparity._tolerance.noise import Noise
 from gradparity._tolerance.values import ValueTolerance
 
@@ -259,7 +259,7 @@ def _best_attempt(
     losses: Mapping[int, float],
     actual: Gathered | None,
 ) -> _Attempt:
-    """The reading that the ranks match or, if none, the one that fits best. See [Note: Readings]."""
+    """The reading that the ranks match, or else the one that fits best. See [Note: Readings]."""
     per_rank, batch = question.replay, question.replay.check.plan.reference.batch
 
     def attempt(replay: StepReplay) -> _Attempt:
@@ -321,7 +321,7 @@ def _attempt(
         rule = ValueTolerance(noise, loss_eps, fixed)
         loss_results = compare(_as_tensors(losses, loss), {LOSS: loss}, rule)
     if actual is not None:
-        rule = ValueTolerance(noise, replay.coarsest_eps, check.tolerances)
+        rule = ValueTolerance(noise, replay.coarsest_eps, check.tolerances, replay.computed_eps)
         grad_results = compare(actual, expected, rule)
     return _Attempt(replay, done, expected, loss_results, grad_results)
 
@@ -484,4 +484,4 @@ def _mean(values: Iterable[float]) -> float:
 
 
 def _is_finite(tensors: Iterable[Tensor]) -> bool:
-    return all(map(health.is_finite, tensors))
+    return all(map(is_finite, tensors))

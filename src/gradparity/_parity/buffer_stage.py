@@ -152,7 +152,7 @@ class _Buffers:
             yield "the first rank's batch, which it broadcast", [own[0]] * count
 
     def _of_modules_that_mix_rows(self, names: Collection[str]) -> set[str]:
-        """Such as a synchronised norm: on one rank's rows, it would not compute what the ranks did."""
+        """Such as a synchronised norm, which computes something else on one rank's rows alone."""
         replay, plain = self.backward.replay, self.check.reference.plain
         outputs = []
         with self._rewound():

@@ -42,7 +42,7 @@ def on_unscale(notify: Callable[[], None]) -> Iterator[None]:
 
 @contextmanager
 def without_sync(model: nn.Module) -> Iterator[None]:
-    """Turns gradient synchronisation off, whichever wrapper does it, and then back to what it was."""
+    """Turns gradient sync off, whichever wrapper does it, and then back to what it was."""
     with ExitStack() as stack:
         for module in _outermost(model, "no_sync"):
             stack.enter_context(module.no_sync())

@@ -14,7 +14,7 @@ from gradparity._parity.scorecard import Scorecard
 from gradparity._record.events import Issued
 from gradparity._shards.assemble import same_bits
 from gradparity._tolerance.compare import eps
-from gradparity._tolerance.distance import gap
+from gradparity._tolerance.distance import gap, is_finite
 from gradparity._wording import some
 
 # Atomic adds reorder sums. More than this, in fp32, is another computation.
@@ -39,11 +39,6 @@ def require_trainable(card: Scorecard, params: Iterable[Tensor]) -> None:
     if not any(param.requires_grad for param in params):
         reason = "the model has no parameter that trains. Unfreeze at least one."
         card.refuse("nothing_compared", reason)
-
-
-def is_finite(tensor: Tensor) -> bool:
-    # A finite sum proves finite elements, and is far cheaper than asking each of them.
-    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
 
 
 def require_finite(card: Scorecard, step: int, outputs: Mapping[str, Tensor]) -> None:

@@ -111,7 +111,11 @@ def _check_late_reduction(
     has_hook = check.reference.recipe.after_backward is not None
     roundings = _FACTOR_ROUNDINGS if has_hook else 1
     rule = ValueTolerance(
-        Noise(expected, replays), backward.replay.coarsest_eps, check.tolerances, roundings
+        Noise(expected, replays),
+        backward.replay.coarsest_eps,
+        check.tolerances,
+        backward.replay.computed_eps,
+        roundings,
     )
     results = compare(actual, expected, rule)
     is_mended = all(result.passed for result in results)
@@ -220,7 +224,9 @@ def _compare(
 
     unit = rounding_unit(*{tensor.dtype for tensor in expected.values()})
     noise = Noise(expected, Replays(again, in_float64, unit))
-    rule = ValueTolerance(noise, check.storage_eps, check.tolerances, _FACTOR_ROUNDINGS)
+    rule = ValueTolerance(
+        noise, check.storage_eps, check.tolerances, factor_roundings=_FACTOR_ROUNDINGS
+    )
     return compare(actual, expected, rule, first_replica_only)
 
 

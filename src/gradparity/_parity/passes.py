@@ -131,7 +131,7 @@ class Replayer:
         *,
         backward: bool = True,
     ) -> Pass:
-        """`perturbation` moves the terms of sums over rows and ranks, whose order the ranks change."""
+        """`perturbation` moves the terms of sums whose order the ranks change."""
         mean = Mean(len(starts), arithmetic.reduce_dtype)
         ends: list[End] = []
         with (

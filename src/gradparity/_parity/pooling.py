@@ -15,7 +15,7 @@ from gradparity._tolerance.noise import Tensors
 def pooled_ends(
     replay: StepReplay, rank_ends: Sequence[End], joined: Sequence[Reading]
 ) -> Iterator[tuple[str, End]]:
-    """Each way of pooling, with its description. The reference must hold the step's first weights."""
+    """Each way of pooling, described. The reference must hold the step's first weights."""
     by_rank = [end.buffers for end in rank_ends]
     for reading in joined:
         if (done := replace(replay, reading=reading).try_run()) is None:

@@ -26,7 +26,7 @@ from gradparity._parity.passes import Pass, Start
 from gradparity._parity.replay import Reading, StepReplay
 from gradparity._shards.names import join as join_names
 from gradparity._tolerance.compare import eps, first_bound
-from gradparity._tolerance.distance import fingerprint, gap
+from gradparity._tolerance.distance import fingerprint, gap, is_finite
 from gradparity._tolerance.noise import Perturbation
 
 _LEAST_GAP = 1e-4
@@ -220,11 +220,18 @@ class SplitQuestion:
     @property
     def _is_reusable(self) -> bool:
         is_frozen = not self.per_rank.drew_numbers and not self._has_batch_norm
-        return is_frozen and self._arithmetic == self.replay.arithmetic
+        is_same = self._arithmetic == self.replay.arithmetic
+        return is_frozen and is_same and self._grad_scale == self.replay.rank_starts[0].grad_scale
+
+    @cached_property
+    def _grad_scale(self) -> float:
+        """The ranks', which keeps float16 from underflowing, unless it has overflowed."""
+        scale = self.replay.rank_starts[0].grad_scale
+        return scale if scale == 1 or all(map(is_finite, self.per_rank.grads.values())) else 1.0
 
     @cached_property
     def _frozen(self) -> list[Start] | None:
-        """Each rank's start with BatchNorm frozen and no random layer active, if that can be had."""
+        """Each rank's start with BatchNorm frozen and no random layer active, if possible."""
         starts = [self._freeze(start, all_modules=False) for start in self.replay.rank_starts]
         if not self.per_rank.drew_numbers or self._draws_nothing(starts):
             return starts
@@ -238,7 +245,8 @@ class SplitQuestion:
 
     def _freeze(self, start: Start, all_modules: bool) -> Start:
         plain = self.replay.check.reference.plain
-        attributes, buffers = [], dict(start.buffers)
+        # One process has one set of buffers, where BatchNorm gives each rank its own.
+        attributes, buffers = [], dict(self.replay.rank_starts[0].buffers)
         for module, own in zip(plain.modules(), start.attributes, strict=True):
             if isinstance(module, nn.RNNBase):  # cuDNN has no backward for it in eval mode
                 own = own | {"dropout": 0.0}
@@ -249,7 +257,7 @@ class SplitQuestion:
                 name, ones = plain.module_names[module], torch.ones(module.num_features)
                 buffers[join_names(name, "running_mean")] = 0 * ones
                 buffers[join_names(name, "running_var")] = ones
-        return replace(start, attributes=attributes, buffers=buffers, grad_scale=1.0)
+        return replace(start, attributes=attributes, buffers=buffers, grad_scale=self._grad_scale)
 
     @cached_property
     def _has_batch_norm(self) -> bool:

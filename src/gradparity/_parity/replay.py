@@ -191,6 +191,11 @@ class StepReplay:
         precision = self.check.plan.precision
         return max(eps(precision.compute), eps(precision.reduce), eps(self.arithmetic.reduce_dtype))
 
+    @property
+    def computed_eps(self) -> float:
+        """Other kernels round their results in the reference's own dtype, but to other values."""
+        return eps(self.own_dtype) if self.runs_other_kernels else 0.0
+
     @cached_property
     def own_dtype(self) -> torch.dtype:
         """The coarsest dtype that the reference computes in, apart from scaled float8."""

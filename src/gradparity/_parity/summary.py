@@ -12,7 +12,7 @@ from gradparity._wording import name_dtype
 
 
 def describe_check(check: Check, events: Sequence[SetupDone]) -> dict[str, str]:
-    """A framework may fall back to another wrapper without a word, so this is what the ranks have."""
+    """What the ranks really have: a framework may fall back to another wrapper unasked."""
     overrides, plain = check.overrides, check.reference.plain
     wrappers = sorted({name for event in events for name in event.wrappers})
     sharded = {

@@ -129,6 +129,18 @@ class UpdateCheck:
         plain.load_params(update.written)
         update.load_grads(model_rank, None, 0.0)
         stepped = {name for name, param in plain.params.items() if param.grad is not None}
+        ranks = [
+            r
+            for r in range(len(update.views))
+            if not has_drift or self.layout.model_rank(r) == model_rank
+        ]
+        differences = [
+            (rank, name, difference)
+            for rank in ([] if update.skipped else ranks)
+            for name, own in update.views[rank].settings.items()
+            if name in stepped and name in self._comparable
+            for difference in settings_differences(own, settings[name])
+        ]
         # The copy is as large as the model twice over, so it is made only if it can be of use.
         is_same_code = self._is_same_code(update, settings)
         is_noisy = not (update.saw_grads and stepper.is_well_conditioned())
@@ -136,7 +148,7 @@ class UpdateCheck:
             eps(p.dtype) > eps(torch.float32) for p in plain.params.values() if p.requires_grad
         )
         again = None
-        if not update.skipped and (is_noisy or is_coarse or not is_same_code):
+        if not update.skipped and (is_noisy or is_coarse or differences or not is_same_code):
             again = _Again(stepper, update, model_rank, stepper.save_optimizers(deep=True))
         if not update.skipped:
             stepper.update(update.random)
@@ -162,18 +174,6 @@ class UpdateCheck:
 
         # Where the reference steps on its own gradients, their noise stays in its state.
         results = compared(self.declared, {} if update.saw_grads else self._noise)
-        ranks = [
-            r
-            for r in range(len(update.views))
-            if not has_drift or self.layout.model_rank(r) == model_rank
-        ]
-        differences = [
-            (rank, name, difference)
-            for rank in ([] if update.skipped else ranks)
-            for name, own in update.views[rank].settings.items()
-            if name in stepped and name in self._comparable
-            for difference in settings_differences(own, settings[name])
-        ]
         if differences and again is not None and self.has_own_step:
             differences = self._unless_made_up_for(differences, again, results)
         differences += self._state_differences(update.step, update.views, ranks, again)

@@ -32,7 +32,7 @@ class Replica:
 
 @dataclass(frozen=True)
 class FullTensor:
-    """A tensor as the ranks have it. With no `replicas`, none has values, or there is a `problem`."""
+    """A tensor as the ranks have it. It has no `replicas` if it has no values, or a `problem`."""
 
     replicas: tuple[Replica, ...]
     shards: tuple[Held, ...]

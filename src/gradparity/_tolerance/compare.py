@@ -36,7 +36,7 @@ class Verdict:
     sharpness: float | None = None
     """The smallest `|factor - 1|` that would have failed; `None` if the tensor is zero."""
     resolution: float | None = None
-    """The largest relative error of any shape that could lie in it; `None` if the tensor is zero."""
+    """The largest relative error of any shape that it could hide; `None` if it is zero."""
     exemption: str = ""
     """The kind of exemption that a pass rests on, if it does."""
 
@@ -79,7 +79,7 @@ def tolerance_for(noise: float, size: float, elements: int) -> float:
 
 @dataclass(frozen=True)
 class Result:
-    """One tensor. `replica` is the index of the worst of its `replicas`, and `verdict` is for that."""
+    """One tensor. `verdict` is for the worst of its `replicas`, whose index is `replica`."""
 
     name: str
     verdict: Verdict
@@ -165,8 +165,8 @@ def _describe(name: str, full: FullTensor | None, expected: Tensor) -> _Seen:
     problem = ""
     if shape != expected.shape:
         problem = (
-            f"its shape is {shape} on the ranks and {tuple(expected.shape)} in the reference. If it is "
-            "a shard, return it as a DTensor from Setup(read_params=..., read_grads=...)"
+            f"its shape is {shape} on the ranks and {tuple(expected.shape)} in the reference. "
+            "If it is a shard, return it as a DTensor from Setup(read_params=..., read_grads=...)"
         )
     hashed = digest(*(replica.tensor for replica in full.replicas))
     return _Seen(name, hashed, len(full.replicas), full.unequal_replicas, problem)

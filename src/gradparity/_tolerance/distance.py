@@ -168,3 +168,8 @@ def gap(
     if not error:
         return 0.0
     return error / size if size and math.isfinite(error + size) else math.inf
+
+
+def is_finite(tensor: Tensor) -> bool:
+    # A finite sum proves finite elements, and is far cheaper than asking each of them.
+    return bool(tensor.sum().isfinite() or tensor.isfinite().all())

@@ -175,7 +175,7 @@ class UpdateTolerance:
         return all(self._against_nearest(n, t) <= 1 for n, t in self.expected.items() if t.numel())
 
     def _against_nearest(self, name: str, values: Tensor) -> float:
-        """The worst element's distance from the exact result, over what rounding to nearest gives."""
+        """The worst element's distance from the exact result, over what rounding allows."""
         if self.replays is None or self._exact is None:
             return math.inf
         exact, decay = self._exact[name], self.replays.decay.get(name, 0.0)

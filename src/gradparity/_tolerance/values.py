@@ -75,6 +75,8 @@ class _Pending:
     first_bound: float
     eps: float
     """Of the coarsest dtype that it passes through."""
+    factor_eps: float
+    """The same, for the dtypes whose rounding can act on all elements alike."""
     subnormal: float
     """The norm of one rounding of each element, if all were too small for full precision."""
 
@@ -95,6 +97,8 @@ class ValueTolerance:
     """The epsilon of any coarser dtype that the values pass through."""
     fixed: Mapping[str, float] = field(default_factory=dict)
     """The user's own relative tolerances, by name."""
+    computed_eps: float = 0.0
+    """That of a dtype in which both sides compute, but with other kernels."""
     factor_roundings: int = 1
     """How many roundings can add up to a common factor."""
 
@@ -132,7 +136,8 @@ class ValueTolerance:
             sketch=sketch(actual, expected),
             elements=expected.numel(),
             first_bound=first,
-            eps=coarsest,
+            eps=max(coarsest, self.computed_eps) if first else 0.0,
+            factor_eps=coarsest,
             subnormal=smallest * math.sqrt(expected.numel()),
         )
 
@@ -245,7 +250,7 @@ class ValueTolerance:
         drifts = [abs(s.distance.offset) / s.strength for s in samples if s.distance.is_factor(1)]
         return max(
             tensor.first_bound,
-            tensor.eps * self.factor_roundings,
+            (tensor.factor_eps if tensor.is_steady else tensor.eps) * self.factor_roundings,
             FACTOR_DOMINANCE * max(distance.residual, tensor.subnormal) / distance.size,
             MARGIN * max(drifts, default=0.0),
         )
