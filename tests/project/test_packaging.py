@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 import sys
-from importlib.metadata import requires
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
@@ -27,7 +27,8 @@ print(gp.__file__, report, sep="\\n")
 
 
 def pip(*arguments):
-    subprocess.run([sys.executable, "-m", "pip", *arguments, "--quiet", "--no-deps"], check=True)
+    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
+    subprocess.run([sys.executable, "-m", "pip", *arguments, "--quiet", *offline], check=True)
 
 
 def wheel(folder):
@@ -61,10 +62,11 @@ def imports(file):
             yield from (prefix + alias.name for alias in node.names)
 
 
-def test_the_declared_dependencies_are_those_that_are_used():
+def test_the_declared_dependencies_are_those_that_are_used(tmp_path):
+    [built] = distributions(name="gradparity", path=[str(wheel(tmp_path))])
     used = {name.partition(".")[0] for file in SOURCES for name in imports(file)}
     hosts = {"pytest", "IPython"}  # imported only when they are what is running
-    declared = {re.match(r"\w+", line)[0] for line in requires("gradparity") if "extra" not in line}
+    declared = {re.match(r"\w+", line)[0] for line in built.requires if "extra" not in line}
     assert used - sys.stdlib_module_names - hosts - {"gradparity"} == declared
 
 
