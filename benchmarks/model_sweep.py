@@ -108,13 +108,13 @@ def check(model, wrapper, **rest):
     except (
         Exception
     ) as error:  # from the ranks or the plain model, as when it has no bfloat16 kernel
-        return "cannot run", f"{type(error).__name__}: {last_line(error)}", None
+        return "cannot run", f"{type(error).__name__}: {first_line(error)}", None
     said = " ".join(f"{name}: {text}" for name, text in report.caveats.items())
     return "caveat" if said else "passed", said, report
 
 
-def last_line(error):
-    return (str(error).strip().splitlines() or [""])[-1][:200]
+def first_line(error):
+    return (str(error).strip().splitlines() or [""])[0][:200]
 
 
 def judge_alarm(name, setup):
@@ -138,7 +138,7 @@ def sweep_model(name, library, setups, twins, device, seed=0, steps=2):
         model = (tiny_models.image_model if library == "timm" else tiny_models.language_model)(name)
         weight = weight_to_spoil(model)
     except Exception as error:  # whatever a model raises when it is shrunk
-        yield record | {"setup": None, "verdict": "not shrunk", "said": last_line(error)}
+        yield record | {"setup": None, "verdict": "not shrunk", "said": first_line(error)}
         return
     twinned = {"all": setups, "one": [random.Random(f"{name} {seed}").choice(setups)], "none": []}
     options = gp.Options(seed=seed, env=QUIET)

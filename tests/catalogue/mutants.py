@@ -110,7 +110,7 @@ def _check(arguments):
     except gp.HealthCheckError as error:
         return "refused", error.name, None
     except gp.WorkerError as error:
-        return "crashed", str(error).strip().splitlines()[-1], None
+        return "crashed", str(error).strip().splitlines()[0], None
     return "passed", " ".join(report.caveats), report
 
 
