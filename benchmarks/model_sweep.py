@@ -2,13 +2,13 @@
 
 python benchmarks/model_sweep.py [--library timm] [--setups ddp,fsdp2] [--twins one] [--jobs 8]
 
-A set-up's twin doubles one weight's gradient on all ranks. `TRUE_ALARMS` has the set-ups that look
-correct and that torch gets wrong. Those verdicts are model-labelled, from the evidence given there.
+A set-up's twin doubles one weight's gradient on all ranks. A model that `cannot run` raises in torch
+under that set-up, with or without a check.
 """
 
 import argparse
 import random
-import re
+import statistics
 import sys
 import time
 import warnings
@@ -24,14 +24,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 import gradparity as gp
 
-# By model and set-up, as regular expressions.
-TRUE_ALARMS = {}
+# The median relative error of a model's gradients in plain bfloat16, above which a refusal to
+# compare them with fp32 ones is right: a tolerance of a few times that would pass a doubled one.
+TRULY_NOISY = 0.1
 
 VERDICTS = (
-    *("passed", "caveat", "true alarm", "false alarm", "refused", "cannot run"),
+    *("passed", "caveat", "alarm", "truly noisy", "refused", "cannot run"),
     *("twin caught", "twin within noise", "twin missed"),
 )
-FAULTS = ("false alarm", "refused", "twin missed")
+FAULTS = ("alarm", "refused", "twin missed")
 
 BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
 LIKE_FOR_LIKE = gp.Reference(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
@@ -117,16 +118,27 @@ def first_line(error):
     return (str(error).strip().splitlines() or [""])[0][:200]
 
 
-def judge_alarm(name, setup):
-    is_true = any(re.fullmatch(m, name) and re.fullmatch(s, setup) for m, s in TRUE_ALARMS)
-    return "true alarm" if is_true else "false alarm"
+def error_in_bfloat16(model):
+    """Measured on the plain model alone, and so owes nothing to gradparity's own estimate."""
+    grads = []
+    for dtype in (torch.float32, torch.bfloat16):
+        torch.manual_seed(0)
+        plain, batch = model.build(), model.inputs(0, 0)
+        for param in plain.parameters():
+            param.data = param.data.to(dtype)
+        if isinstance(batch, tuple):  # images and labels
+            plain, batch = plain.to(dtype), (batch[0].to(dtype), batch[1])
+        model.loss_fn(plain, batch).backward()
+        grads.append([param.grad for param in plain.parameters() if param.grad is not None])
+    pairs = zip(*grads, strict=True)
+    return statistics.median(float((b - a).norm() / a.norm()) for a, b in pairs if a.any())
 
 
 def judge_twin(outcome, report, weight):
     if report is None:
         return outcome
     if outcome == "failed":
-        return "twin caught" if weight in {f.name for f in report.findings} else "false alarm"
+        return "twin caught" if weight in {f.name for f in report.findings} else "alarm"
     stated = [c.resolution for c in report.comparisons if (c.stage, c.name) == ("grad", weight)]
     return "twin within noise" if all(r and r >= 1 for r in stated or [0]) else "twin missed"
 
@@ -147,7 +159,11 @@ def sweep_model(name, library, setups, twins, device, seed=0, steps=2):
         rest = rest | {"loss_fn": model.loss_fn, "device": device, "options": options}
         started = time.perf_counter()
         outcome, said, _ = check(model, wrapper, steps=steps, **rest)
-        verdict = judge_alarm(name, setup) if outcome == "failed" else outcome
+        verdict = "alarm" if outcome == "failed" else outcome
+        if "precision" in rest and said.startswith("too_noisy"):
+            error = error_in_bfloat16(model)
+            verdict = "truly noisy" if error > TRULY_NOISY else verdict
+            said = f"plain bfloat16 is {error:.2g} off. {said}"
         seconds = round(time.perf_counter() - started, 1)
         yield record | {"setup": setup, "verdict": verdict, "said": said, "seconds": seconds}
         if setup in twinned[twins] and outcome in ("passed", "caveat"):
