@@ -2,8 +2,8 @@
 
 python benchmarks/model_sweep.py [--library timm] [--setups ddp,fsdp2] [--twins one] [--jobs 8]
 
-A set-up's twin doubles one weight's gradient on all ranks. A model that `cannot run` raises in torch
-under that set-up, with or without a check.
+A set-up's twin doubles one weight's gradient on all ranks. A model that `cannot run` raises an
+error of its own, or of torch, under that set-up.
 """
 
 import argparse
