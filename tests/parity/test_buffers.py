@@ -123,3 +123,11 @@ def test_two_ddps_of_which_one_broadcasts():
         return nn.Sequential(DDP(model[0], broadcast_buffers=False), DDP(model[1]))
 
     assert check_mlp(wrap, builder, reference=PER_RANK).worst.error == 0
+
+
+def test_a_constant_is_equal_everywhere_whatever_precision_is_declared():
+    def wrap(model, ctx):
+        return gp.Setup(fully_shard(model), after_step=lambda m: m.gain.mul_(1 + 1e-4 * ctx.rank))
+
+    report = failure(check_mlp, wrap, models.Centred, steps=1, precision=torch.bfloat16)
+    assert verdict(report) == ("buffer", "gain", "replicas_differ")

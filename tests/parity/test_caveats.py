@@ -198,3 +198,8 @@ def test_buffers_that_act_on_the_loss_and_are_never_pooled():
 def test_float8_scales_are_allowed_for():
     wrapper = lambda model: p.fsdp2(p.float8(model))  # noqa: E731
     assert caveats(on_lm(wrapper, reference=gp.Reference(p.float8), steps=1)) == []
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_in_the_loss_is_allowed_for(dtype):
+    assert caveats(on_mlp(DDP, loss_fn=models.under_autocast(models.squared, dtype))) == []

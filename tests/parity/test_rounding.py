@@ -271,3 +271,17 @@ def test_a_second_try_of_optim_is_noted():
         DDP, optim=lambda model: SGD([*model[0].parameters(), *model[2].parameters()])
     )
     assert has_note(report, "optim raised TypeError", "plain model inside")
+
+
+def test_a_forward_that_swaps_a_submodule():
+    class Swapping(nn.Linear):
+        def __init__(self):
+            super().__init__(16, 4)
+            self.inner = None
+
+        def forward(self, x):
+            if self.inner is None:
+                self.inner = nn.Dropout(0.5).train(self.training)
+            return super().forward(self.inner(F.dropout(x, 0.1, self.training)))
+
+    assert check_mlp(DDP, Swapping).worst.error == 0

@@ -194,11 +194,12 @@ def _is_rightful_overflow(replay: StepReplay, done: Pass, actual: Gathered | Non
         shards = (shard for own in actual.by_rank.values() for shard in own.values())
         if _is_finite(shard.data for shard in shards if shard.data is not None):
             return False
-        # A sum over the ranks can overflow before it is divided.
-        higher = _scaled(replay, _OVERFLOW_HEADROOM * check.layout.dp_size)
-        overflows = not _is_finite(done.grads.values()) or not _is_finite(
-            higher.as_declared().grads.values()
-        )
+        overflows = not _is_finite(done.grads.values())
+        # Ranks that round otherwise, or sum in float16, may overflow a little earlier.
+        in_float16 = any(grad.dtype == torch.float16 for grad in done.grads.values())
+        if not overflows and (replay.runs_other_kernels or replay.coarsest_eps or in_float16):
+            higher = _scaled(replay, _OVERFLOW_HEADROOM * check.layout.dp_size)
+            overflows = not _is_finite(higher.as_declared().grads.values())
     return check.card.exempt("overflow", "grad", replay.step, done.grads, evidence=overflows)
 
 

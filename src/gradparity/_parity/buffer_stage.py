@@ -49,7 +49,12 @@ def check_buffers(
     own = [check.buffers_of(by_rank, dp_rank) for dp_rank in dp_ranks]
     expected = buffers.expected(own, was_broadcast)
     differing = [n for n in expected[0] if n in everyone and everyone[n].unequal_replicas]
-    must_agree = check.replicated_buffers | _remark_on_differing(check, buffers, differing)
+    start = backward.replay.rank_starts[0].buffers
+    constant = {
+        n for n in differing if n in start and all(_is(e.get(n), start[n]) for e in expected)
+    }
+    varying = [name for name in differing if name not in constant]
+    must_agree = check.replicated_buffers | constant | _remark_on_differing(check, buffers, varying)
     by_dp_rank = []
     for dp_rank in dp_ranks:
         sources = {n: everyone if n in must_agree else own[dp_rank] for n in expected[dp_rank]}
@@ -177,10 +182,12 @@ class _Buffers:
                     moved[name]
                 )
                 moved[name] = moved[name] + _PROBE_SCALE * (1 + moved[name].abs()) * noise
-        first, second = (
-            replayer.run([one], replay.arithmetic, backward=False).ends[0].loss
-            for one in (start, replace(start, buffers=moved))
-        )
+        first = replayer.run([start], replay.arithmetic, backward=False).ends[0].loss
+        try:
+            probe = replace(start, buffers=moved)
+            second = replayer.run([probe], replay.arithmetic, backward=False).ends[0].loss
+        except Exception:  # so the model reads them
+            return True
         return not math.isclose(first, second, rel_tol=first_bound(torch.float32))
 
     def replays(self, dp_rank: int, expected: Tensors) -> Replays:
@@ -233,6 +240,10 @@ def _perturbed_ends(
 ) -> list[End]:
     with rewound(check, state):
         return backward.replay.perturbed(perturbation).ends
+
+
+def _is(tensor: Tensor | None, other: Tensor) -> bool:
+    return tensor is not None and same_bits(tensor, other.to(tensor.device))
 
 
 def _error(name: str, actual: Sequence[Gathered], expected: Sequence[Tensors]) -> float:

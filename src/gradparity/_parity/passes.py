@@ -192,6 +192,8 @@ class Replayer:
 
     def _forward(self, batch: Any, arithmetic: Arithmetic) -> Tensor:
         batch = fresh_copy(batch, self._device)
+        # Inside our own autocast block, the user's would keep its copies of earlier weights.
+        torch.clear_autocast_cache()
         with in_reference(), arithmetic.forward(self._device):
             loss = compute_loss(self._loss_fn, self._plain.model, batch)
         if self.graph is None:

@@ -16,7 +16,8 @@ from gradparity._shards.assemble import INTEGERS, same_bits
 from gradparity._shards.compat import plain_data
 from gradparity._shards.names import Names, join
 
-_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+# A forward may even swap a submodule, as BigBird's does for a short sequence.
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_modules"}
 
 Attributes = list[dict[str, Any]]
 
@@ -116,7 +117,9 @@ class PlainModel:
             own = vars(module)
             for name in own.keys() - saved.keys() - _BOOKKEEPING:
                 del own[name]
-            own.update(_own_attributes(saved))
+            # Compiled code may guard on a container's identity.
+            changed = {k: v for k, v in saved.items() if k != "_modules" or own[k] != v}
+            own.update(_own_attributes(changed))
 
     @contextmanager
     def keeping_grads(self) -> Iterator[None]:
@@ -245,7 +248,8 @@ def borrowing(model: nn.Module, device: torch.device | None) -> Iterator[None]:
         yield
     finally:
         for module, kind, attributes in modules:
-            module.__class__ = kind
+            if type(module) is not kind:  # as after fully_shard
+                module.__class__ = kind
             vars(module).clear()
             vars(module).update(attributes)
         load_generator_states(model, Names(), generators)

@@ -259,12 +259,13 @@ class UpdateTolerance:
         scale = tensor.change or 1.0
         allowed = tolerance_for(noise, tensor.change, self.expected[tensor.name].numel())
         criterion = closest((tensor.excess, allowed), tensor.factor)
+        sharpness = min(allowed / scale, tensor.factor[1])
         allowed += tensor.verdict.allowed
         return Verdict(
             *_in_ulps(tensor.verdict.error, criterion),
             allowed=allowed,
             allowed_slice=_SLICE_SPREAD * allowed / scale,
-            sharpness=min(allowed / scale, tensor.factor[1]),
+            sharpness=sharpness,
             resolution=(allowed + noise) / scale,
         )
 
