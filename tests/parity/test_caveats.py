@@ -203,3 +203,8 @@ def test_float8_scales_are_allowed_for():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast_in_the_loss_is_allowed_for(dtype):
     assert caveats(on_mlp(DDP, loss_fn=models.under_autocast(models.squared, dtype))) == []
+
+
+def test_our_own_loss_on_an_output_whose_dim_0_is_not_the_batch():
+    builder = partial(nn.LSTM, 16, 8, 2, dropout=0.2, batch_first=True)
+    assert caveats(on_mlp(DDP, builder, torch.randn(4, 3, 16), loss_fn=None, steps=1)) == []

@@ -22,7 +22,8 @@ from torch import Tensor, nn
 from gradparity._parity import compat
 from gradparity._parity.arithmetic import Arithmetic, perturb, restoring, rounding_unit
 from gradparity._parity.batches import Join
-from gradparity._parity.passes import Pass, Start
+from gradparity._parity.passes import Pass, Replayer, Start
+from gradparity._parity.recipe import unweighted_loss
 from gradparity._parity.replay import Reading, StepReplay
 from gradparity._shards.names import join as join_names
 from gradparity._tolerance.compare import eps, first_bound
@@ -80,6 +81,8 @@ class SplitQuestion:
 
     replay: StepReplay
     per_rank: Pass
+    other_replayer: Replayer | None = None
+    """One with another loss than the check's."""
 
     @property
     def obstacle(self) -> str:
@@ -106,7 +109,13 @@ class SplitQuestion:
         if self.replay.step > 0 and self._has_same_loss(whole):
             return 0.0
         joined = self._run(whole)
-        return None if joined is None else self._gap(joined, self._split)
+        found = None if joined is None else self._gap(joined, self._split)
+        reference = self.replay.check.reference
+        if found and reference.recipe.loss_fn is None and self.other_replayer is None:
+            # The gap may be our own loss's, as on an LSTM's last state, whose dim 0 is the layer.
+            replayer = Replayer(reference.plain, unweighted_loss)
+            return replace(self, other_replayer=replayer).gap and found
+        return found
 
     @property
     def why_not(self) -> str:
@@ -220,7 +229,7 @@ class SplitQuestion:
     @property
     def _is_reusable(self) -> bool:
         is_frozen = not self.per_rank.drew_numbers and not self._has_batch_norm
-        is_same = self._arithmetic == self.replay.arithmetic
+        is_same = self._arithmetic == self.replay.arithmetic and self.other_replayer is None
         return is_frozen and is_same and self._grad_scale == self.replay.rank_starts[0].grad_scale
 
     @cached_property
@@ -291,9 +300,8 @@ class SplitQuestion:
         return fine
 
     def _run(self, starts: Sequence[Start], backward: bool = True) -> Pass | None:
+        replayer = self.other_replayer or self.replay.check.reference.replayer
         try:
-            return self.replay.check.reference.replayer.run(
-                starts, self._arithmetic, backward=backward
-            )
+            return replayer.run(starts, self._arithmetic, backward=backward)
         except Exception:  # a fixed batch size, a wrong guess at padding, or too little memory
             return None

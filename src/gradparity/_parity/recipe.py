@@ -46,6 +46,18 @@ def compute_loss(loss_fn: Callable[..., Any] | None, model: nn.Module, batch: An
 
 
 def default_loss(model: nn.Module, batch: Any) -> Tensor:
+    first, *rest = (_project(tensor, seed) for seed, tensor in enumerate(_outputs(model, batch)))
+    return sum(rest, first)
+
+
+def unweighted_loss(model: nn.Module, batch: Any) -> Tensor:
+    """Unlike the default loss, it does not take dim 0 of each output for the batch."""
+    outputs = [tensor.float() for tensor in _outputs(model, batch)]
+    first, *rest = (nn.functional.softplus(t).mean() if t.dim() else t for t in outputs)
+    return sum(rest, first)
+
+
+def _outputs(model: nn.Module, batch: Any) -> list[Tensor]:
     if isinstance(batch, Mapping):
         output = model(**batch)
     else:
@@ -59,8 +71,7 @@ def default_loss(model: nn.Module, batch: Any) -> Tensor:
             f"The model returned a {type(output).__name__} with no floating-point tensor in it, "
             "so there is no default loss. Pass loss_fn(model, batch)."
         )
-    first, *rest = (_project(tensor, seed) for seed, tensor in enumerate(outputs))
-    return sum(rest, first)
+    return outputs
 
 
 def _project(output: Any, seed: int) -> Tensor:
