@@ -1,7 +1,6 @@
 """The `loss` and `grad` stages: the ranks' pass against the reference's replay of it."""
 
 import math
-import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,22 +15,18 @@ from gradparity._findings import Finding
 from gradparity._parity import health
 from gradparity._parity.batches import Join
 from gradparity._parity.events import BackwardDone, mean_losses
+from gradparity._parity.first_pass import comparable, first_pass
 from gradparity._parity.passes import End, Pass
 from gradparity._parity.plan import Check, State, rewound
 from gradparity._parity.pooling import pooled_ends
 from gradparity._parity.readings import SplitQuestion, forced_reading, joined_readings
-from gradparity._parity.replay import LOSS, StepReplay, replay_of
+from gradparity._parity.replay import LOSS, StepReplay
 from gradparity._parity.scorecard import Mismatch
 from gradparity._shards.assemble import FullTensor, Gathered, Replica
 from gradparity._tolerance.compare import Result, compare, eps, first_bound
-from gradparity._tolerance.distance import gap, is_finite, measure
+from gradparity._tolerance.distance import gap
 from gradparity._tolerance.noise import Noise
 from gradparity._tolerance.values import ValueTolerance
-
-# The ranks may overflow where the reference just does not, and the other way round.
-_OVERFLOW_HEADROOM = 2
-# An arithmetic is the ranks' if they are this many times nearer to it than to another.
-_CLEARLY_NEARER = 4
 
 
 class PassMismatch(Mismatch):
@@ -102,17 +97,7 @@ def check_backward(check: Check, state: State, events: Sequence[BackwardDone]) -
     card, plain, step = check.card, check.reference.plain, events[0].step
     losses = mean_losses([event.loss for event in events])
     actual = _visible_grads(check, events)
-    replay = replay_of(check, state, events)
-    done = check.reference.replayer.run_first(
-        replay.rank_starts, replay.arithmetic, state.params.tensors()
-    )
-    overflowed = _is_rightful_overflow(replay, done, actual)
-    if not overflowed:
-        replay, done = _without_own_overflow(replay, done)
-        if state.repeats_itself is None:
-            state = replace(state, repeats_itself=health.require_repeatable(replay, done))
-        replay = replace(replay, repeats_itself=bool(state.repeats_itself))
-        replay, done = _with_the_ranks_masks(replay, done, actual)
+    replay, done, overflowed = first_pass(check, state, events, actual)
     question = SplitQuestion(replay, done)
     compared = None if overflowed else actual
     attempt = _best_attempt(question, events, losses, compared)
@@ -183,77 +168,6 @@ def _visible_grads(check: Check, events: Sequence[BackwardDone]) -> Gathered | N
     return None
 
 
-def _is_rightful_overflow(replay: StepReplay, done: Pass, actual: Gathered | None) -> bool:
-    """Whether a scaler must skip this step, since the plain model's gradients overflow too."""
-    check = replay.check
-    if not check.overrides.grad_scale:
-        return False
-    if actual is None:
-        overflows = not _is_finite(done.grads.values())
-    else:
-        shards = (shard for own in actual.by_rank.values() for shard in own.values())
-        if _is_finite(shard.data for shard in shards if shard.data is not None):
-            return False
-        overflows = not _is_finite(done.grads.values())
-        # Ranks that round otherwise, or sum in float16, may overflow a little earlier.
-        in_float16 = any(grad.dtype == torch.float16 for grad in done.grads.values())
-        if not overflows and (replay.runs_other_kernels or replay.coarsest_eps or in_float16):
-            higher = _scaled(replay, _OVERFLOW_HEADROOM * check.layout.dp_size)
-            overflows = not _is_finite(higher.as_declared().grads.values())
-    return check.card.exempt("overflow", "grad", replay.step, done.grads, evidence=overflows)
-
-
-def _without_own_overflow(replay: StepReplay, done: Pass) -> tuple[StepReplay, Pass]:
-    if replay.rank_starts[0].grad_scale == 1 or _is_finite(done.grads.values()):
-        return replay, done
-    lower = _scaled(replay, 1 / (_OVERFLOW_HEADROOM * replay.check.layout.dp_size))
-    return lower, lower.run()
-
-
-def _scaled(replay: StepReplay, factor: float) -> StepReplay:
-    starts = [replace(start, grad_scale=start.grad_scale * factor) for start in replay.rank_starts]
-    return replace(replay, rank_starts=starts, reading=replace(replay.reading, starts=starts))
-
-
-def _with_the_ranks_masks(
-    replay: StepReplay, done: Pass, actual: Gathered | None
-) -> tuple[StepReplay, Pass]:
-    """On CUDA a dropout mask depends on the dtype, so replays in another one would be all noise."""
-    check = replay.check
-    if check.plan.precision.compute is None or not done.drew_numbers or actual is None:
-        return replay, done
-    own = _scatter(actual, done)
-    for arithmetic in replay.declared_arithmetics():
-        try:
-            declared = replay.run(arithmetic=arithmetic)
-        except RuntimeError:  # the model cannot run so, and therefore the ranks did not
-            continue
-        other = _scatter(actual, declared)
-        is_nearer = _CLEARLY_NEARER * other < own
-        if check.card.exempt("masks_by_dtype", "grad", replay.step, done.grads, evidence=is_nearer):
-            return replace(replay, arithmetic=arithmetic, keeps_dtype=True), declared
-        if _CLEARLY_NEARER * own < other:
-            replay = replace(replay, keeps_dtype=True)
-    return replay, done
-
-
-def _scatter(actual: Gathered, done: Pass) -> float:
-    """The typical gradient's relative error, apart from a factor, which a fault may add."""
-    ranks = actual.tensors()
-    names = [
-        n
-        for n, grad in done.grads.items()
-        if n in ranks and grad.numel() and _fits(actual, n, grad)
-    ]
-    distances = [measure(ranks[name], done.grads[name]) for name in names]
-    return statistics.median([d.residual / d.size for d in distances if d.size] or [0.0])
-
-
-def _fits(actual: Gathered, name: str, like: Tensor) -> bool:
-    replicas = actual[name].replicas
-    return bool(replicas) and replicas[0].tensor.shape == like.shape
-
-
 def _best_attempt(
     question: SplitQuestion,
     events: Sequence[BackwardDone],
@@ -272,11 +186,7 @@ def _best_attempt(
             loss = replay.mean_loss(done.ends)
             error = abs(_mean(losses.values()) - loss) / (abs(loss) or 1.0)
             return error if math.isfinite(error) else math.inf
-        ranks = actual.tensors()
-        seen = [
-            name for name, grad in done.grads.items() if name in ranks and _fits(actual, name, grad)
-        ]
-        return gap(ranks, done.grads, seen)
+        return gap(actual.tensors(), done.grads, comparable(actual, done.grads))
 
     if batch in ("global", "across_ranks"):
         return attempt(replace(per_rank, reading=forced_reading(per_rank, batch, question)))
@@ -482,7 +392,3 @@ def _as_tensors(losses: Mapping[int, float], like: Tensor) -> dict[str, FullTens
 def _mean(values: Iterable[float]) -> float:
     listed = list(values)
     return sum(listed) / len(listed) if listed else math.nan
-
-
-def _is_finite(tensors: Iterable[Tensor]) -> bool:
-    return all(map(is_finite, tensors))
