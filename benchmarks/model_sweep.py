@@ -1,6 +1,6 @@
 """Checks models that we did not write, under correct set-ups and with a planted fault.
 
-python benchmarks/model_sweep.py [--library timm] [--setups ddp,fsdp2] [--twins one] [--jobs 8]
+python benchmarks/model_sweep.py [--library timm] [--setups ddp,fsdp2] [--twin-share 0.2] [--jobs 8]
 
 A set-up's twin doubles one weight's gradient on all ranks. A model that `cannot run` raises an
 error of its own, or of torch, under that set-up.
@@ -13,16 +13,19 @@ import sys
 import time
 import warnings
 from collections import Counter, defaultdict
+from dataclasses import replace
 from functools import partial
 
 import common
 import tiny_models
 import torch
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import gradparity as gp
+from catalogue.models import under_autocast
+from catalogue.parallel import BF16
 
 # The median relative error of a model's gradients in plain bfloat16, above which a refusal to
 # compare them with fp32 ones is right: a tolerance of a few times that would pass a doubled one.
@@ -34,9 +37,9 @@ VERDICTS = (
 )
 FAULTS = ("alarm", "refused", "twin missed")
 
-BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
 LIKE_FOR_LIKE = gp.Reference(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
-QUIET = {"TORCH_CPP_LOG_LEVEL": "ERROR"}  # DDP warns of each model that has no unused parameter
+# DDP warns of each model that has no unused parameter.
+QUIET = {"TORCH_CPP_LOG_LEVEL": "ERROR", "TRANSFORMERS_VERBOSITY": "error"}
 ADAMW = partial(torch.optim.AdamW, lr=1e-3)
 
 
@@ -63,31 +66,51 @@ def blocks(module, uses):
             yield child
 
 
-SETUPS = {
-    "ddp": (ddp, {}),
-    "fsdp2": (fsdp2, {}),
-    "bf16_like_for_like": (partial(fsdp2, mp_policy=BF16), {"reference": LIKE_FOR_LIKE}),
-    "bf16_declared": (partial(fsdp2, mp_policy=BF16), {"precision": torch.bfloat16}),
-}
+SETUPS = ("ddp", "fsdp2", "bf16_like_for_like", "bf16_declared")
+
+
+def arguments_for(setup, model, has_batch_norm):
+    """torch's batch norm refuses bfloat16 weights beside fp32 statistics, so it needs more."""
+    wrapper = {"ddp": ddp, "fsdp2": fsdp2}.get(setup, partial(fsdp2, mp_policy=BF16))
+    arguments = {"ref_builder": model.build, "dist_wrapper": lambda m: gp.Setup(wrapper(m))}
+    if setup == "bf16_like_for_like":
+        arguments["reference"] = LIKE_FOR_LIKE
+        if has_batch_norm:
+            arguments["ref_builder"] = lambda: with_bfloat16_statistics(model.build())
+    elif setup == "bf16_declared":
+        arguments["precision"] = torch.bfloat16
+        if has_batch_norm:
+            loss_fn = under_autocast(model.loss_fn, torch.bfloat16)
+            arguments["dist_wrapper"] = lambda m: gp.Setup(fsdp2(m), loss_fn=loss_fn)
+    return arguments | {"optim": ADAMW, "inputs": model.inputs, "loss_fn": model.loss_fn}
+
+
+def batch_norms(module):
+    return [m for m in module.modules() if getattr(m, "running_mean", None) is not None]
+
+
+def with_bfloat16_statistics(module):
+    for norm in batch_norms(module):
+        norm.running_mean, norm.running_var = (
+            norm.running_mean.bfloat16(),
+            norm.running_var.bfloat16(),
+        )
+    return module
 
 
 def doubling(wrapper, name):
     def wrap(model):
-        wrapped = wrapper(model)
-
         def backward(loss):
             loss.backward()
             model.get_parameter(name).grad.mul_(2)
 
-        return gp.Setup(wrapped, backward=backward)
+        return replace(wrapper(model), backward=backward)
 
     return wrap
 
 
-def weight_to_spoil(model):
+def weight_to_spoil(model, plain):
     """The middle one of the matrices that get a gradient. Raises if the model does not train."""
-    torch.manual_seed(0)
-    plain = model.build()
     model.loss_fn(plain, model.inputs(0, 0)).backward()
     grads = {name: p.grad for name, p in plain.named_parameters() if p.grad is not None}
     if not all(grad.isfinite().all() for grad in grads.values()):
@@ -96,10 +119,10 @@ def weight_to_spoil(model):
     return names[len(names) // 2]
 
 
-def check(model, wrapper, **rest):
+def check(**arguments):
     """The outcome, what the check said, and its report if it has one."""
     try:
-        report = gp.check_parity(model.build, wrapper, ADAMW, model.inputs, **rest)
+        report = gp.check_parity(**arguments)
     except gp.ParityError as error:
         first = error.report.findings[0]
         where = f"{first.stage}, step {first.step}, {first.name}, {first.cause}"
@@ -123,12 +146,16 @@ def error_in_bfloat16(model):
     grads = []
     for dtype in (torch.float32, torch.bfloat16):
         torch.manual_seed(0)
-        plain, batch = model.build(), model.inputs(0, 0)
-        for param in plain.parameters():
-            param.data = param.data.to(dtype)
-        if isinstance(batch, tuple):  # images and labels
-            plain, batch = plain.to(dtype), (batch[0].to(dtype), batch[1])
-        model.loss_fn(plain, batch).backward()
+        plain, loss_fn = model.build(), model.loss_fn
+        if dtype == torch.bfloat16 and batch_norms(plain):
+            loss_fn = under_autocast(loss_fn, dtype)
+        else:
+            for param in plain.parameters():
+                param.data = param.data.to(dtype)
+        batch = model.inputs(0, 0)
+        if isinstance(batch, tuple) and not batch_norms(plain):  # images and their labels
+            batch = batch[0].to(dtype), batch[1]
+        loss_fn(plain, batch).backward()
         grads.append([param.grad for param in plain.parameters() if param.grad is not None])
     pairs = zip(*grads, strict=True)
     return statistics.median(float((b - a).norm() / a.norm()) for a, b in pairs if a.any())
@@ -143,37 +170,50 @@ def judge_twin(outcome, report, weight):
     return "twin within noise" if all(r and r >= 1 for r in stated or [0]) else "twin missed"
 
 
-def sweep_model(name, library, setups, twins, device, seed=0, steps=2):
+def sweep_model(name, earlier, library, setups, twin_share, device, seed=0, steps=2):
+    """With no `twin_share` each set-up has a twin. Else that share of the models has one."""
     warnings.simplefilter("ignore")
-    record = {"library": library, "model": name}
+    rng, record = random.Random(f"{name} {seed}"), {"library": library, "model": name}
+    twinned = setups if twin_share is None else [rng.choice(setups)] * (rng.random() < twin_share)
+    verdicts = {(each["setup"], "twin" in each): each["verdict"] for each in earlier}
+    if (None, False) in verdicts:
+        return
     try:
         model = (tiny_models.image_model if library == "timm" else tiny_models.language_model)(name)
-        weight = weight_to_spoil(model)
+        torch.manual_seed(0)
+        plain = model.build()
+        weight = weight_to_spoil(model, plain)
     except Exception as error:  # whatever a model raises when it is shrunk
         yield record | {"setup": None, "verdict": "not shrunk", "said": first_line(error)}
         return
-    twinned = {"all": setups, "one": [random.Random(f"{name} {seed}").choice(setups)], "none": []}
-    options = gp.Options(seed=seed, env=QUIET)
     for setup in setups:
-        wrapper, rest = SETUPS[setup]
-        rest = rest | {"loss_fn": model.loss_fn, "device": device, "options": options}
-        started = time.perf_counter()
-        outcome, said, _ = check(model, wrapper, steps=steps, **rest)
-        verdict = "alarm" if outcome == "failed" else outcome
-        if "precision" in rest and said.startswith("too_noisy"):
-            error = error_in_bfloat16(model)
-            verdict = "truly noisy" if error > TRULY_NOISY else verdict
-            said = f"plain bfloat16 is {error:.2g} off. {said}"
-        seconds = round(time.perf_counter() - started, 1)
-        yield record | {"setup": setup, "verdict": verdict, "said": said, "seconds": seconds}
-        if setup in twinned[twins] and outcome in ("passed", "caveat"):
-            outcome, said, report = check(model, doubling(wrapper, weight), steps=1, **rest)
+        arguments = arguments_for(setup, model, bool(batch_norms(plain)))
+        arguments |= {"device": device, "options": gp.Options(seed=seed, env=QUIET)}
+        if (setup, False) not in verdicts:
+            result = judge_setup(model, arguments, steps)
+            verdicts[setup, False] = result["verdict"]
+            yield record | {"setup": setup} | result
+        has_passed = verdicts[setup, False] in ("passed", "caveat")
+        if setup in twinned and has_passed and (setup, True) not in verdicts:
+            arguments["dist_wrapper"] = doubling(arguments["dist_wrapper"], weight)
+            outcome, said, report = check(**arguments, steps=1)
             verdict = judge_twin(outcome, report, weight)
             yield record | {"setup": setup, "twin": weight, "verdict": verdict, "said": said}
 
 
+def judge_setup(model, arguments, steps):
+    started = time.perf_counter()
+    outcome, said, _ = check(**arguments, steps=steps)
+    verdict = "alarm" if outcome == "failed" else outcome
+    if "precision" in arguments and said.startswith("too_noisy"):
+        error = error_in_bfloat16(model)
+        verdict = "truly noisy" if error > TRULY_NOISY else verdict
+        said = f"plain bfloat16 is {error:.2g} off. {said}"
+    return {"verdict": verdict, "said": said, "seconds": round(time.perf_counter() - started, 1)}
+
+
 def read_setups(text):
-    if unknown := set(text.split(",")) - SETUPS.keys():
+    if unknown := set(text.split(",")) - set(SETUPS):
         raise argparse.ArgumentTypeError(f"choose from {', '.join(SETUPS)}, not {unknown.pop()}")
     return text.split(",")
 
@@ -182,14 +222,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--library", default="transformers", choices=["transformers", "timm"])
     parser.add_argument("--setups", default=list(SETUPS), type=read_setups)
-    parser.add_argument("--twins", default="all", choices=["all", "one", "none"], help="a model")
+    parser.add_argument(
+        "--twin-share",
+        type=float,
+        help="of the models get one twin; by default each set-up has one",
+    )
     parser.add_argument("--steps", type=int, default=2)
     common.add_run_arguments(parser)
     args = parser.parse_args()
     __import__(args.library)  # a missing library is an error, not a model that cannot be shrunk
-    names = tiny_models.TIMM if args.library == "timm" else tiny_models.language_model_names()
+    names = list(tiny_models.TIMM) if args.library == "timm" else tiny_models.language_model_names()
     given = {
-        key: getattr(args, key) for key in ("library", "setups", "twins", "device", "seed", "steps")
+        key: getattr(args, key)
+        for key in ("library", "setups", "twin_share", "device", "seed", "steps")
     }
     counts, models = defaultdict(Counter), defaultdict(set)
     shuffled = random.Random(0).sample(names, len(names))  # so that any part is a fair one

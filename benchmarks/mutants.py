@@ -16,12 +16,15 @@ import common
 from catalogue.mutants import VARIANTS, VERDICTS, Mutant, draw, run_mutant
 
 
-def run_variant(variant, count, device, seed):
-    control = run_mutant(Mutant(variant), device, seed)
-    yield control
+def run_variant(variant, earlier, count, device, seed):
+    control = earlier[0] if earlier else run_mutant(Mutant(variant), device, seed)
+    if not earlier:
+        yield control
     if control["outcome"] == "passed":  # or else every mutant would count as caught
+        done = {record["pick"] for record in earlier}
         for mutant in draw(variant, count, seed):
-            yield run_mutant(mutant, device, seed)
+            if mutant.pick not in done:
+                yield run_mutant(mutant, device, seed)
 
 
 def main():

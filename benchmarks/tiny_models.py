@@ -98,15 +98,27 @@ _OWN = {
     "xmod": {"default_language": "en_XX"},
 }
 
-_TIMM = """
-    resnet10t resnet18 seresnet18 resnext26ts skresnet18 res2net50_14w_8s resnest14d densenet121
-    dla34 hrnet_w18_small mobilenetv2_050 mobilenetv3_small_050 mobilenetv4_conv_small mnasnet_small
-    efficientnet_b0 tf_efficientnetv2_b0 mixnet_s ghostnet_100 regnetx_002 regnety_002 rexnet_100
-    repvgg_a0 lcnet_050 nf_regnet_b0 convnext_atto convnextv2_atto poolformer_s12 edgenext_xx_small
-    mobilevit_xxs pvt_v2_b0 xcit_nano_12_p16_224 vit_tiny_patch16_224 deit_tiny_patch16_224
-    resmlp_12_224 gmlp_ti16_224
+_THIN_RESNET = {"channels": (16, 16, 32, 32), "layers": (1, 1, 1, 1)}
+_SHALLOW = {"depths": (1, 1, 1, 1)}
+_SMALL_AS_IT_IS = """
+    test_resnet test_byobnet test_efficientnet test_efficientnet_gn test_efficientnet_evos
+    test_convnext test_nfnet test_vit test_mambaout dla46_c mobilenetv2_035 mobilenetv3_small_050
+    mobilenetv4_conv_small_035 mnasnet_small lcnet_035 tinynet_e regnetx_002 regnety_002
+    mobilevit_xxs edgenext_xx_small
 """
-TIMM = _TIMM.split()
+TIMM = {name: {} for name in _SMALL_AS_IT_IS.split()} | {
+    "resnet18": _THIN_RESNET,
+    "seresnet18": _THIN_RESNET,
+    "ecaresnet26t": _THIN_RESNET,
+    "densenet121": {"growth_rate": 8, "block_config": (2, 3, 3, 2)},
+    "ghostnet_050": {},
+    "rexnet_100": {"depth_mult": 0.3, "width_mult": 0.3},
+    "convnextv2_atto": _SHALLOW | {"dims": (16, 16, 32, 32)},
+    "pvt_v2_b0": _SHALLOW | {"embed_dims": (16, 16, 40, 32)},
+    "xcit_nano_12_p16_224": {"depth": 2, "embed_dim": 32},
+    "deit_tiny_distilled_patch16_224": {"depth": 2, "embed_dim": 48},
+    "swin_tiny_patch4_window7_224": _SHALLOW | {"embed_dim": 12, "window_size": 4},
+}
 
 
 @dataclass(frozen=True)
@@ -180,7 +192,7 @@ def image_model(name):
     import timm
 
     fixed = timm.get_pretrained_cfg_value(name, "fixed_input_size")
-    sizes = {"num_classes": CLASSES} | ({"img_size": PIXELS} if fixed else {})
+    sizes = TIMM[name] | {"num_classes": CLASSES} | ({"img_size": PIXELS} if fixed else {})
     return Model(partial(timm.create_model, name, pretrained=False, **sizes), _images, _classify)
 
 

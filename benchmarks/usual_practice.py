@@ -4,21 +4,24 @@ The plain training is given every advantage: each rank's own batches and random 
 reference wrapper. The ranks run gradparity's own loop, so both methods see the same set-up.
 """
 
+from contextlib import ExitStack
+
 import torch
 
 import gradparity as gp
-from gradparity._judge.assemble import Gathered
 from gradparity._launch.contract import Job
 from gradparity._launch.devices import resolve_device
 from gradparity._launch.isolation import Isolation
 from gradparity._launch.launcher import launch
 from gradparity._mesh import make_layout
-from gradparity._parity.batches import read_inputs
+from gradparity._parity import rank
+from gradparity._parity.events import mean_losses
+from gradparity._parity.inputs import read_inputs
+from gradparity._parity.passes import Start
+from gradparity._parity.recipe import Recipe
+from gradparity._parity.reference import build_reference
 from gradparity._randomness import derive_seed, seed_all
-from gradparity._train import rank
-from gradparity._train.passes import Start
-from gradparity._train.reference import ReferenceTrainer
-from gradparity._train.step import Recipe
+from gradparity._shards.assemble import Gathered
 
 METHODS = ("losses", "final parameters", "all ranks agree")
 STEPS = 3
@@ -29,21 +32,23 @@ def alarms(arguments):
     options, device = arguments["options"], torch.device(resolve_device("auto"))
     recipe = Recipe(**{k: v for k, v in arguments.items() if k in Recipe.__dataclass_fields__})
     layout = make_layout(arguments.get("world_size"), arguments.get("mesh"), None)
-    with Isolation(device)():
+    with Isolation(device)(), ExitStack() as cleanup:
         seed_all(derive_seed(options.seed, "inputs"), device)
         accumulate = arguments.get("accumulate", 1)
         feed = read_inputs(arguments["inputs"], STEPS, layout.dp_size, accumulate, None)
         _, *rounds = train_on_ranks(Job(layout, device.type, options, recipe.arguments()), feed)
         kind = arguments.get("reference", gp.Reference())
-        plain = ReferenceTrainer(recipe, kind, options, device)
+        plain = build_reference(recipe, kind, options.seed, device, cleanup)
         losses = [plain_step(plain, kind, layout, feed, rounds, step) for step in range(STEPS)]
-    rank_losses = [[snapshot.loss.value for snapshot in one] for one in rounds[::4]]
-    last = [hook.tensors or update.tensors for update, hook in zip(*rounds[-2:], strict=True)]
+        expected = {name: value.clone() for name, value in plain.plain.values().items()}
+    by_step = [list(mean_losses([event.loss for event in one]).values()) for one in rounds[::4]]
+    last = [hook.params or update.params for update, hook in zip(*rounds[-2:], strict=True)]
     final = Gathered(dict(enumerate(last)), layout, plain.plain.first_names)
+    replicas = [[replica.tensor for replica in full.replicas] for full in final.values()]
     return (
-        differ([torch.tensor(rank_losses).mean(1)], [torch.tensor(losses)]),
-        differ(map(final.tensors().get, plain.plain.params), plain.plain.values().values()),
-        any(differ([c.tensor], [w.copies[0].tensor]) for w in final.values() for c in w.copies[1:]),
+        differ([torch.tensor(by_step).mean(1)], [torch.tensor(losses)]),
+        differ(map(final.tensors().get, expected), expected.values()),
+        any(differ([other], [own[0]]) for own in replicas for other in own[1:]),
     )
 
 
@@ -63,7 +68,7 @@ def train_on_ranks(job, feed):
 def plain_step(plain, kind, layout, feed, rounds, step):
     random = {layout.dp_rank(r): s.random for r, s in reversed(list(enumerate(rounds[4 * step])))}
     batches = [batch.micro for batch in feed.steps[step].by_rank]
-    batches = [[feed.steps[step].joined]] if kind.batch == "global" else batches
+    batches = [[feed.steps[step].joins[0].whole]] if kind.batch == "global" else batches
     state = plain.plain.buffers(), plain.plain.attributes()
     starts = [Start(micro, random[i], *state) for i, micro in enumerate(batches)]
     done = plain.replayer.run(starts, plain.arithmetic)

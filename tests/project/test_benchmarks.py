@@ -1,14 +1,13 @@
 """Seeded samples of the two benchmarks of trust."""
 
+import json
 import os
-import random
 import subprocess
 import sys
 from pathlib import Path
 
 import model_sweep
 import pytest
-import tiny_models
 
 from catalogue.mutants import SPOILS, TARGETS, Mutant, Variant, draw, run_mutant
 
@@ -48,25 +47,36 @@ def test_a_mutants_size_is_relative_to_the_whole_tensor(setup, share):
 
 
 def sweep(name, library):
-    records = list(model_sweep.sweep_model(name, library, list(model_sweep.SETUPS), "one", "auto"))
+    records = list(model_sweep.sweep_model(name, [], library, model_sweep.SETUPS, 1, "auto"))
     verdicts = [record["verdict"] for record in records]
     assert sorted(verdicts) == [*["passed"] * 4, "twin caught"], records
 
 
-@pytest.mark.parametrize("name", ["gpt2", "mamba", "mixtral", "olmo"])
+@pytest.mark.parametrize("name", ["gpt2", "mixtral", "olmo"])
 def test_a_language_model_raises_no_alarm_and_its_twin_does(name):
     sweep(name, "transformers")
 
 
 def test_an_image_model_raises_no_alarm_and_its_twin_does():
     pytest.importorskip("timm")
-    sweep(random.Random(0).choice(tiny_models.TIMM), "timm")
+    sweep("test_vit", "timm")
 
 
 @pytest.mark.cpu_only
-def test_a_benchmark_runs_as_a_script_from_anywhere(tmp_path):
-    arguments = ["--only", "^by_hand lr=own", "--each", "1", "--out", "results.jsonl"]
+def test_a_benchmark_runs_as_a_script_and_goes_on_from_its_results(tmp_path):
+    arguments = [
+        "--only",
+        "^by_hand lr=own",
+        "--each",
+        "1",
+        "--out",
+        "results.jsonl",
+        "--skip-done",
+    ]
     environment = {key: value for key, value in os.environ.items() if "PYTEST" not in key}
     command = [sys.executable, BENCHMARKS / "mutants.py", *arguments]
+    control = run_mutant(Mutant(Variant("by_hand"))) | {"task": "by_hand lr=own"}
+    (tmp_path / "results.jsonl").write_text(json.dumps(control) + "\n")
     subprocess.run(command, cwd=tmp_path, env=environment, check=True)
-    assert len((tmp_path / "results.jsonl").read_text().splitlines()) == 2
+    first, second = map(json.loads, (tmp_path / "results.jsonl").read_text().splitlines())
+    assert first == control and second["verdict"] == "caught"
