@@ -46,7 +46,15 @@ from gradparity._launch.processes import (
     send,
 )
 from gradparity._launch.rank import Done, Missed, RankSpec, Ready
-from gradparity._launch.transport import Message, open_messages, seal, to_bytes, unpack
+from gradparity._launch.transport import (
+    Message,
+    open_messages,
+    pack,
+    seal,
+    to_bytes,
+    to_message,
+    unpack,
+)
 from gradparity._wording import name_ranks, some
 
 NOT_SENT = "Not sent"
@@ -293,9 +301,8 @@ class LocalRanks:
 
     def answer(self, value: object) -> None:
         """For programs that wait in `emit.ask`, whose question was the last to be gathered."""
-        message = seal(value)
         for each in self._connections:
-            each.tell(message)
+            each.tell(to_message(pack(value), self._folders.shared, has_peers=False))
 
     def finish(self) -> None:
         __tracebackhide__ = True

@@ -27,7 +27,15 @@ from gradparity._launch.isolation import Surroundings
 from gradparity._launch.module_state import ModuleAdopter
 from gradparity._launch.pickling import load_arguments
 from gradparity._launch.processes import Folders, receive, send
-from gradparity._launch.transport import Message, as_original, pack, to_message, unseal
+from gradparity._launch.transport import (
+    Message,
+    as_original,
+    open_messages,
+    pack,
+    to_message,
+    unpack,
+    unseal,
+)
 from gradparity._mesh import Context, Layout
 
 _MESSAGES_AHEAD = 16
@@ -106,7 +114,9 @@ def _run(spec: RankSpec, channel: socket.socket) -> None:
     program, monitor, payload = unseal(spec.task, as_original)
     send(channel, Ready())
     with monitor.on_rank(spec.folders.run, spec.rank) if monitor else nullcontext():
-        program(context, arguments, payload, Outbox(channel, spec.folders))
+        program(
+            context, arguments, payload, Outbox(channel, spec.folders, spec.layout.world_size > 1)
+        )
 
 
 def _report_missed(channel: socket.socket, pid: int, name: str) -> None:
@@ -156,13 +166,14 @@ class Outbox:
 
     channel: socket.socket
     folders: Folders
+    has_peers: bool
     _round: int = 0
     _untaken: deque[int] = field(default_factory=deque)
 
     def __call__(self, event: object) -> None:
         while len(self._untaken) >= _MESSAGES_AHEAD or sum(self._untaken) > _BYTES_AHEAD:
             self._await_taking()
-        message = to_message(pack(event), self.folders.shared, self._round)
+        message = to_message(pack(event), self.folders.shared, self._round, self.has_peers)
         send(self.channel, message)
         self._untaken.append(message.nbytes)
         self._round += 1
@@ -172,7 +183,7 @@ class Outbox:
         self(event)
         while self._untaken:
             self._await_taking()
-        return unseal(receive(self.channel))
+        return unpack(open_messages([receive(self.channel)], self.folders.shared)[0])
 
     def _await_taking(self) -> None:
         receive(self.channel)

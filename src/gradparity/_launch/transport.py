@@ -11,6 +11,7 @@ import hashlib
 import io
 import pickle
 import sys
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -46,7 +47,7 @@ class TensorHandle(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     key: str | None
-    """Of a large tensor: names its content, and its file in shared memory."""
+    """Of a large tensor: names its file in shared memory, and is the same for equal ones."""
     data: Any
     """The bytes, if they are inline. Otherwise the file has them, or a handle with the same key."""
 
@@ -59,9 +60,18 @@ class Message(NamedTuple):
     nbytes: int
 
 
-def to_message(packed: Packed, shared: Path | None = None, round_: int = 0) -> Message:
-    """`shared` is the run's folder in shared memory, if it has one."""
-    handles = [_handle(_on_host(tensor), shared, round_) for tensor in packed.tensors]
+def to_message(
+    packed: Packed, shared: Path | None = None, round_: int = 0, has_peers: bool = True
+) -> Message:
+    """`shared` is the run's folder in shared memory, if it has one.
+
+    Without peers that may send equal tensors in the same round, the content is not hashed.
+    """
+    keys = (None if has_peers else uuid.uuid4().hex for _ in packed.tensors)
+    handles = [
+        _handle(_on_host(tensor), shared, round_, key)
+        for tensor, key in zip(packed.tensors, keys, strict=True)
+    ]
     nbytes = len(packed.skeleton) + sum(tensor.nbytes for tensor in packed.tensors)
     return Message(packed.skeleton, handles, nbytes)
 
@@ -200,16 +210,19 @@ def _bytes_of(tensor: torch.Tensor) -> Any:
     return view
 
 
-def _handle(tensor: torch.Tensor, shared: Path | None, round_: int) -> TensorHandle:
+def _handle(
+    tensor: torch.Tensor, shared: Path | None, round_: int, key: str | None
+) -> TensorHandle:
     dtype, shape = tensor.dtype, tuple(tensor.shape)
     if tensor.nbytes == 0:
         return TensorHandle(dtype, shape, None, b"")
     data = _bytes_of(tensor)
     if tensor.nbytes < LARGE_TENSOR:
         return TensorHandle(dtype, shape, None, pickle.PickleBuffer(data))
-    digest = hashlib.sha256(f"{dtype}{shape}".encode())
-    digest.update(data)
-    key = f"{round_}-{digest.hexdigest()}"
+    if key is None:
+        digest = hashlib.sha256(f"{dtype}{shape}".encode())
+        digest.update(data)
+        key = f"{round_}-{digest.hexdigest()}"
     if shared is not None and _write_shared(shared / key, data):
         return TensorHandle(dtype, shape, key, None)
     return TensorHandle(dtype, shape, key, pickle.PickleBuffer(data))

@@ -24,7 +24,7 @@ from gradparity._findings import Comparison, Finding
 from gradparity._parity import health
 from gradparity._parity.scorecard import Mismatch
 from gradparity._shards.assemble import Gathered
-from gradparity._shards.shard import Shards
+from gradparity._shards.shard import Shard, Shards
 from gradparity._tolerance.compare import MARGIN, Result, compare, eps, first_bound
 from gradparity._tolerance.distance import gap, measure, norm
 from gradparity._tolerance.noise import Noise, Perturbation, Replays, Tensors
@@ -100,7 +100,7 @@ def check_backward(
     """`before` is the ranks' state as the optimizer is about to step."""
     step, backwards = events[0].step, [event.backward for event in events]
     clipping = _agreed_clipping(backwards)
-    actual = gather([_unclipped(b.grads, c) for b, c in zip(backwards, clipping, strict=True)])
+    actual = gather(_unclipped(backwards, clipping))
     rows = read_rows([backward.calls for backward in backwards], own.backward.calls)
     _remember_rows(check, events, rows)
     attempt = _Attempt(check, step, actual, own, takes_inputs=False)
@@ -291,18 +291,27 @@ def _agreed_clipping(backwards: Sequence[Backward]) -> list[dict[str, float]]:
     return agreed
 
 
-def _unclipped(grads: Shards, clipping: Mapping[str, float]) -> Shards:
+def _unclipped(
+    backwards: Sequence[Backward], clipping: Sequence[Mapping[str, float]]
+) -> list[Shards]:
     """Clipping would hide a wrong factor, which is the commonest fault of all."""
-    return {
-        name: shard
-        if shard.data is None or clipping.get(name, 1) == 1
-        else replace(shard, data=shard.data / clipping[name])
-        for name, shard in grads.items()
-    }
+    divided: dict[tuple[int, float], Tensor] = {}  # Equal replicas arrive as one, and stay so.
+
+    def undo(shard: Shard, factor: float) -> Shard:
+        if shard.data is None or factor == 1:
+            return shard
+        if (key := (id(shard.data), factor)) not in divided:
+            divided[key] = shard.data / factor
+        return replace(shard, data=divided[key])
+
+    return [
+        {name: undo(shard, factors.get(name, 1)) for name, shard in backward.grads.items()}
+        for backward, factors in zip(backwards, clipping, strict=True)
+    ]
 
 
 def _own_gradients(backward: Backward) -> dict[str, Tensor]:
-    return whole(_unclipped(backward.grads, backward.clipping))
+    return whole(_unclipped([backward], [backward.clipping])[0])
 
 
 def _check_clipping(attempt: _Attempt, clipping: Sequence[Mapping[str, float]]) -> None:

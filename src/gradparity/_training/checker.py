@@ -10,6 +10,8 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
+import torch
+
 from gradparity._findings import Finding
 from gradparity._launch.contract import Job
 from gradparity._launch.devices import place_alone
@@ -96,6 +98,8 @@ def run_check(plan: ProgramPlan) -> Report:
     with ExitStack() as cleanup:
         folder = Path(tempfile.mkdtemp(prefix="gradparity-"))
         cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(launchers["ranks"].threads)
         task = _task(plan, folder)
         side = f"On the ranks (world size {plan.world_size})"
         run = start_run(launchers["ranks"], run_ranks, task, side, cleanup)
@@ -169,7 +173,7 @@ def _prepare(plan: ProgramPlan) -> dict[str, LocalLauncher]:
         return LocalLauncher.prepare(job, joins_group=False)
 
     ranks = launcher(plan.world_size)
-    # With the ranks' number of threads, sums are cut alike, and an update matches to the bit.
+    # It works while the ranks run ahead, so it gets one rank's share of the threads.
     alone = replace(launcher(1), threads=ranks.threads, label="reference")
     alone.placement = place_alone(ranks.device, plan.options.env)
     launchers = {"ranks": ranks, "reference": alone}

@@ -272,7 +272,8 @@ def tcp_store(port: int, listening_socket: int) -> Any:
     )
 
 
-def compiler_cache_folder() -> str:
-    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+def pin_compiler_cache() -> None:
+    """It lies in the temporary folder, unless a variable has been set to say where."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
 
-    return str(default_cache_dir())
+    cache_dir()

@@ -44,6 +44,12 @@ class Task:
     namings: Mapping[ModelKey, Naming] = field(default_factory=dict)
     declared_update: torch.dtype | None = None
     waived: Collection[str] = ()
+    follows_from: int = 0
+    """Before this update, a replay asks nothing."""
+
+    @property
+    def temporary(self) -> Path:
+        return self.folder.with_name(f"{self.folder.name}-tmp")
 
 
 @dataclass(frozen=True)

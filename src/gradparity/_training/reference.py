@@ -110,7 +110,8 @@ class _Follower(Watcher):
         lead = self._await_lead()
         self._take_new_models()
         report = None if lead.state is None else self._report(lead, optimizer, overflowed)
-        self._answer = follow = self.emit.ask(report)
+        is_alone = self.step < self._task.follows_from
+        self._answer = follow = None if is_alone else self.emit.ask(report)
         if not isinstance(follow, Follow):
             return overflowed
         held = self.models.held_by(optimizer)
@@ -142,6 +143,8 @@ class _Follower(Watcher):
     def _await_lead(self) -> Lead:
         if self._lead is not None:
             return self._lead
+        if self.step < self._task.follows_from:
+            return Lead(namings={}, freezes_norms=False)
         lead: Lead = self.emit.ask(Waiting(self.step))
         self.models.namings.update(lead.namings)
         self._pending.update(lead.state or {})

@@ -68,20 +68,14 @@ def start_run(
 ) -> Run:
     """`cleanup` stops it, unless its own `stop` has."""
     stop = cleanup.enter_context(ExitStack())
-    # What a killed program and its DataLoader workers leave there goes with the folder.
-    temporary = task.folder.with_name(f"{task.folder.name}-tmp")
-    for folder in (task.folder, temporary):
+    for folder in (task.folder, task.temporary):
         folder.mkdir(exist_ok=True)
-    environment = launcher.surroundings.environment
     shared = {
         "MASTER_PORT": str(stop.enter_context(_hosted_store())),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
         "TORCHELASTIC_RUN_ID": uuid.uuid4().hex,
         "TORCHELASTIC_RESTART_COUNT": str(int(task.restarted)),
         "TORCHELASTIC_MAX_RESTARTS": str(int(task.restarted or task.kill_at is not None)),
-        "TMPDIR": str(temporary),
-        "TORCHINDUCTOR_CACHE_DIR": environment.get("TORCHINDUCTOR_CACHE_DIR")
-        or compat.compiler_cache_folder(),
     }
     placement = launcher.placement
     ranks = stop.enter_context(
@@ -132,12 +126,18 @@ class Variant:
         is_first_round = self.perturbation is None or abs(self.perturbation.strength) == 1
         return is_first_round and not self.reseeds
 
+    def opposite(self) -> Variant | None:
+        if self.perturbation is None or self.perturbation.strength != 1:
+            return None
+        return replace(self, perturbation=replace(self.perturbation, strength=-1))
+
 
 @dataclass
 class _Replay:
     run: Run
-    step: int = -1
-    """The update before whose optimizer it is waiting."""
+    next_step: int
+    is_waiting: bool = False
+    """Whether it stands before the optimizer of the update before that."""
 
 
 @dataclass
@@ -192,6 +192,8 @@ class Replays:
     @contextmanager
     def _replay(self, variant: Variant) -> Iterator[_Replay]:
         replay = self._kept.pop(variant, None) or self._start()
+        if (opposite := variant.opposite()) and opposite not in self._kept:
+            self._kept[opposite] = self._start()  # It is asked for next, and catches up meanwhile.
         yield replay
         if variant.recurs:
             self._kept[variant] = replay
@@ -201,19 +203,19 @@ class Replays:
     def _start(self) -> _Replay:
         folder: Path = self.task.folder.with_name(f"replay-{uuid.uuid4().hex[:6]}")
         side = "In a further run of the reference (world size 1), made to measure rounding"
-        task = replace(self.task, folder=folder, is_replay=True)
+        task = replace(self.task, folder=folder, is_replay=True, follows_from=self._leads[0][0])
         run = start_run(self.launcher, run_reference, task, side, self.cleanup)
-        return _Replay(run)
+        return _Replay(run, task.follows_from)
 
     def _advance(self, replay: _Replay, leads: Mapping[int, Lead]) -> Any:
         event = None
-        while replay.step < self._leads[-1][0]:
-            if replay.step >= 0:
+        for step in range(replay.next_step, self._leads[-1][0] + 1):
+            if replay.is_waiting:
                 replay.run.answer(None)
-            replay.step += 1
+            replay.next_step, replay.is_waiting = step + 1, True
             if not isinstance(replay.run.next(), Waiting):
                 self._lost()
-            replay.run.answer(leads.get(replay.step) or self.idle_lead())
+            replay.run.answer(leads.get(step) or self.idle_lead())
             if isinstance(event := replay.run.next(), Ended):
                 self._lost()
         return event
