@@ -163,6 +163,27 @@ def test_a_patch_that_cannot_be_sent_is_named_in_the_report(load, monkeypatch):
     assert "Not sent: hooked.hook. " in " ".join([*report.notes, *report.caveats.values()])
 
 
+@pytest.mark.filterwarnings("error:Not sent")
+def test_what_torch_does_to_an_optimizers_class_is_no_patch(load):
+    source = """
+        import torch
+
+        class Own(torch.optim.Rprop):
+            def step(self):
+                pass
+
+        class Heir(torch.optim.ASGD):
+            pass
+
+        def ask(ctx):
+            return ctx.rank
+        """
+    user = load("optimizers", source)
+    for kind in (user.Own, user.Heir):
+        kind([torch.ones(1)])
+    assert run_on_ranks(user.ask) == [0, 1]
+
+
 @pytest.mark.parametrize("line", ["# LOCAL_RANK", "from ranked_part import MINE"])
 def test_a_flag_arrives_beside_what_depends_on_the_rank(load, monkeypatch, line):
     load("ranked_part", "import os\nMINE = os.environ.get('LOCAL_RANK')")

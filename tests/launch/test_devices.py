@@ -114,7 +114,7 @@ def test_a_cuda_storage_is_loaded_onto_the_ranks_own_gpu(machine, monkeypatch):
         pickled = pickle.dumps(torch.arange(3.0))
     moved_to, machine.current = [], 5
     monkeypatch.setattr(
-        torch.UntypedStorage, "cuda", lambda storage, device: moved_to.append(device) or storage
+        torch.storage, "_to", lambda storage, device, blocking: moved_to.append(device) or storage
     )
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     assert loads(pickled).tolist() == [0, 1, 2] and moved_to == [gpu(5)]

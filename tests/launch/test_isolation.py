@@ -10,8 +10,9 @@ import torch._dynamo
 import torch._inductor.config
 from torch.nn.parallel import DistributedDataParallel
 
-from gradparity import check_parity
+from gradparity import check_parity, run_on_ranks
 from gradparity._launch.compat import read_flags
+from gradparity._launch.isolation import Isolation
 
 
 def check(build=lambda: torch.nn.Linear(4, 4), inputs=None, **more):
@@ -46,6 +47,17 @@ def test_what_the_builder_switches_holds_for_the_reference_and_not_for_the_calle
     before = state()
     check(build, loss_fn=loss_fn)
     assert state() == before
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_ranks_choose_the_callers_attention_kernel_in_every_check():
+    def choose(ctx):
+        rows = torch.ones(2, 2, 64, 64, dtype=torch.bfloat16, device="cuda")
+        return torch._fused_sdp_choice(rows, rows, rows)
+
+    with Isolation(torch.device("cuda", 0))():
+        chosen = choose(None)
+    assert [choose(None), *run_on_ranks(choose, world_size=1, device="cuda")] == [chosen] * 2
 
 
 @pytest.mark.cpu_only

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
@@ -35,6 +36,7 @@ _FP32_PRECISIONS = (
     ("generic", "all"),
     *((backend, op) for backend in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")),
 )
+_FIRST_ATTENTION_ORDER = [1, 2, 0, 3]  # flash, memory-efficient, math, cuDNN
 _COMPILER_CONFIGS = ("torch._dynamo.config", "torch._inductor.config", "torch._functorch.config")
 _COLLECTIVES = (
     *("allreduce", "allgather", "alltoall", "all_gather", "all_to_all", "_allgather", "reduce"),
@@ -62,6 +64,22 @@ def write_flags(values: Mapping[str, Any]) -> None:
             differs = True
         if differs:
             write(values[name])
+
+
+@cache
+def settle_attention_order(device: torch.device) -> None:
+    """On some GPUs, a process's first attention moves cuDNN to the front. This makes it happen now.
+
+    Otherwise restoring the caller's flags would undo it, and new ranks would use other kernels than
+    the reference. An order that the user has set stays.
+    """
+    before = torch._C._get_sdp_priority_order()
+    tiny = torch.empty(1, 1, 8, 8, dtype=torch.float16, device=device)
+    with suppress(RuntimeError), warnings.catch_warnings():  # No kernel may be enabled for it.
+        warnings.simplefilter("ignore")
+        torch._fused_sdp_choice(tiny, tiny, tiny)
+    if before[: len(_FIRST_ATTENTION_ORDER)] != _FIRST_ATTENTION_ORDER:
+        torch._C._set_sdp_priority_order(before)
 
 
 def read_default_device() -> str | None:

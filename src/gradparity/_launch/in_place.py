@@ -77,8 +77,8 @@ def launch_in_place(job: Job, work: Callable[[Launcher], T]) -> T:
     """Only rank 0 calls `work`. Every rank gets its result or its exception."""
     __tracebackhide__ = True
     _require_fit(job)
-    device, flags = callers_device(job.device), compat.read_flags()
-    compiler = compat.read_compiler_settings()
+    with on_device(device := callers_device(job.device)):
+        flags, compiler = compat.read_flags(), compat.read_compiler_settings()
     try:
         with (
             keeping_environment(),

@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -113,10 +113,15 @@ class Isolation:
             torch.set_num_threads(threads)
 
 
-def on_device(device: torch.device) -> Any:
-    """A block in which a bare "cuda" means `device`."""
-    is_gpu = device.type == "cuda" and device.index is not None
-    return torch.cuda.device(device) if is_gpu else nullcontext()
+@contextmanager
+def on_device(device: torch.device) -> Iterator[None]:
+    """A block in which a bare "cuda" means `device`, and in which torch's flags can be read."""
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.device(device):
+        compat.settle_attention_order(device)
+        yield
 
 
 @contextmanager

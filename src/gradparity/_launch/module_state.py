@@ -14,6 +14,7 @@ import argparse
 import dataclasses
 import enum
 import functools
+import inspect
 import os
 import pickle
 import signal
@@ -129,7 +130,7 @@ def _members(owner: Any) -> list[tuple[Any, Any]]:
             (name, value)
             for name, value in members
             if name.isidentifier() and (not name.startswith("__") or type(value) is FunctionType)
-            if not name.startswith("__annotate")
+            if not name.startswith("__annotate") and not _is_inherited_step(owner, name, value)
         ]
     home = module_of(kind)
     if (home and is_users(home)) or kind in (SimpleNamespace, argparse.Namespace):
@@ -140,6 +141,14 @@ def _members(owner: Any) -> list[tuple[Any, Any]]:
         for name, value in members
         if not name.startswith("_") and _is_data(value, stateful=False)
     ]
+
+
+def _is_inherited_step(owner: Any, name: str, value: Any) -> bool:
+    """Making an optimizer gives its class a wrapped `step`, also where it had none of its own."""
+    if name != "step" or not isinstance(owner, type) or not getattr(value, "hooked", False):
+        return False
+    inherited = (vars(base).get(name) for base in owner.__mro__[1:])
+    return any(inspect.unwrap(value) is inspect.unwrap(step) for step in inherited if step)
 
 
 def _namespace(owner: Any) -> Mapping[str, Any]:
@@ -177,6 +186,8 @@ def _outline(value: Any) -> Any:
         return None, kind.__name__, _outline(_function_of(value))
     if kind is functools.partial:
         return None, _outline(value.func), _settings([*value.args, *value.keywords.values()])
+    if kind is FunctionType and getattr(value, "hooked", False) and hasattr(value, "__wrapped__"):
+        return _outline(value.__wrapped__)  # torch wraps an optimizer's step when one is made.
     if kind is FunctionType:
         place = os.path.basename(value.__code__.co_filename), value.__code__.co_firstlineno
         bound = list(value.__defaults__ or ())

@@ -151,7 +151,7 @@ def _own_gpu() -> torch.device:
 
 def _load_storage(data: bytes) -> Any:
     def place(storage: Any, location: str) -> Any:
-        return storage.cuda(_own_gpu()) if location.startswith("cuda") else None
+        return storage.to(device=_own_gpu()) if location.startswith("cuda") else None
 
     return torch.load(io.BytesIO(data), map_location=place, weights_only=False)
 

@@ -142,6 +142,7 @@ def _prepare_process(spec: RankSpec) -> None:
         torch.cuda.set_device(spec.device)
         # DeviceMesh picks a GPU by its own rule unless CUDA is initialised.
         torch.cuda.init()
+        compat.settle_attention_order(spec.device)
 
 
 def _join_group(spec: RankSpec) -> Context:

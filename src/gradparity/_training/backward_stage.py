@@ -37,6 +37,7 @@ from gradparity._training.state import ProgramCheck, RankState, data_layout, gat
 
 # Gradients that differ by this share of their norm need no replay to be told from rounding.
 _GROSS = 0.3
+_PURE_FACTOR = 20
 # Clipping is measured on gradients that were rounded once before it and once after.
 _CLIPPING_ROUNDINGS = 4
 # These hold whatever the rows are. Any other error may come from labels that were not handed over.
@@ -86,9 +87,26 @@ class _Attempt:
         """What a perturbed forward does to the buffers."""
         if perturbation not in self._changed:
             self._gradients(perturbation)
-        return self._changed[perturbation]
+        return self._changed.get(perturbation, {})
+
+    @cached_property
+    def is_beyond_flips(self) -> bool:
+        """Whether the largest gradient differs in a way that no flipped unit can explain."""
+        largest = max(self.expected, key=lambda name: norm(self.expected[name]))
+        full = self.actual.get(largest)
+        if (
+            full is None
+            or not full.replicas
+            or full.replicas[0].tensor.shape != self.expected[largest].shape
+        ):
+            return False
+        distance = measure(full.replicas[0].tensor, self.expected[largest])
+        is_scaled = abs(distance.offset) > _GROSS and distance.is_factor(_PURE_FACTOR)
+        return bool(full.unequal_replicas) or is_scaled
 
     def _gradients(self, perturbation: Perturbation) -> Tensors:
+        if abs(perturbation.strength) > 1 and self.is_beyond_flips:
+            return self.expected  # The verdict stands, and each replay is a run of the program.
         own = self.check.replays.backward(Variant(perturbation, self.takes_inputs), self.check.unit)
         self._changed[perturbation] = whole(own.since_start)
         return _own_gradients(own.backward)
