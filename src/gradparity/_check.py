@@ -17,7 +17,7 @@ from gradparity._launch.isolation import Isolation, keeping_environment
 from gradparity._launch.launcher import launch
 from gradparity._listeners import announce
 from gradparity._mesh import make_layout, require_count
-from gradparity._options import Options, Precision, Reference, require_callable
+from gradparity._options import Options, Precision, Reference, require_callable, reuses_ranks
 from gradparity._parity.batches import Feed
 from gradparity._parity.checker import run_check
 from gradparity._parity.inputs import read_inputs
@@ -115,6 +115,8 @@ def check_parity(
             CollectiveMonitor(),
             notes_warnings=True,
             has_reference=True,
+            # What an earlier check allocated for good, such as a workspace, would be missing.
+            reuses_ranks=reuses_ranks(options) and "memory" not in probes,
             ranks_only=("dist_wrapper",),
         )
         report = _launch(plan, job)

@@ -25,7 +25,15 @@ from gradparity._restart import Restart, as_restart
 from gradparity._training.checker import run_check
 from gradparity._training.state import ProgramPlan
 
-_OPTIONS_USED = ("seed", "timeout", "env", "fresh_interpreters", "tolerances", "waive")
+_OPTIONS_USED = (
+    "seed",
+    "timeout",
+    "env",
+    "fresh_interpreters",
+    "reuse_ranks",
+    "tolerances",
+    "waive",
+)
 
 
 def check_training(

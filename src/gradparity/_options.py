@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
@@ -117,6 +118,7 @@ class Options:
     backend: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     fresh_interpreters: bool = False
+    reuse_ranks: bool | None = None
     data_axes: Sequence[str] | None = None
     split: Callable[[Any, int], Sequence[Any]] | None = None
     init: Literal["same", "per_rank"] = "same"
@@ -147,6 +149,12 @@ class Options:
             _freeze_names(self, name)
         for name in self.waive:
             _require_choice("Each name in Options(waive=...)", name, HEALTH_CHECKS + CAVEATS)
+
+
+def reuses_ranks(options: Options) -> bool:
+    if options.reuse_ranks is not None:
+        return options.reuse_ranks
+    return os.environ.get("GRADPARITY_REUSE_RANKS", "") not in ("", "0")
 
 
 def require_callable(argument: str, value: object, *, optional: bool = False) -> None:

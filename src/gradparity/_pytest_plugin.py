@@ -35,6 +35,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="save every check's report in FOLDER, as JSON and as HTML",
     )
     group.addoption(
+        "--gradparity-reuse-ranks",
+        action="store_true",
+        help="keep check_parity's ranks for the next check; failures are confirmed on new ones",
+    )
+    group.addoption(
         "--gradparity-require-gpu",
         action="store_true",
         help="fail, rather than skip, a check that needs a GPU when there is none",
@@ -48,6 +53,8 @@ def pytest_configure(config: pytest.Config) -> None:
         patch.setenv("GRADPARITY_DEVICE", device)
     if config.getoption("gradparity_require_gpu"):
         patch.setenv("GRADPARITY_REQUIRE_GPU", "1")
+    if config.getoption("gradparity_reuse_ranks"):
+        patch.setenv("GRADPARITY_REUSE_RANKS", "1")
     recorder = _Recorder(_reports_folder(config))
     listeners.append(recorder.hear)
     config.add_cleanup(lambda: listeners.remove(recorder.hear))

@@ -18,7 +18,7 @@ from gradparity._options import Options, require_callable
 
 T = TypeVar("T")
 
-_OPTIONS_USED = ("timeout", "backend", "env", "fresh_interpreters", "data_axes")
+_OPTIONS_USED = ("timeout", "backend", "env", "fresh_interpreters", "reuse_ranks", "data_axes")
 
 
 def run_on_ranks(
@@ -54,7 +54,11 @@ def run_on_ranks(
             warnings.warn(note, stacklevel=4)
         return [unpack(packed, as_copy) for packed in results]
 
-    return launch(Job(layout, resolve_device(device), options, arguments), work)
+    # Only by the option: after an error on kept ranks, `fn` is run again.
+    job = Job(
+        layout, resolve_device(device), options, arguments, reuses_ranks=bool(options.reuse_ranks)
+    )
+    return launch(job, work)
 
 
 def _call(ctx: Context, arguments: Mapping[str, Any], payload: None, emit: Emit) -> None:

@@ -129,6 +129,30 @@ def keeping_gpu_generators() -> Iterator[None]:
         vars(cuda._lazy_seed_tracker).update(queued)
 
 
+def global_hooks() -> object:
+    """What torch calls for every module, optimizer or operator, in a form that can be compared."""
+    homes = sys.modules["torch.nn.modules.module"], sys.modules["torch.optim.optimizer"]
+    hooks = [
+        list(value)
+        for home in homes
+        for name, value in vars(home).items()
+        if name.startswith("_global_") and isinstance(value, dict)
+    ]
+    modes = torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()
+    autocast = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
+    saving = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    return hooks, modes, autocast, saving, torch.is_anomaly_enabled()
+
+
+def has_compiled() -> bool:
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return any(any(counters.get(kind, {}).values()) for kind in ("frames", "stats"))
+
+
+def count_groups() -> int:
+    return len(dist.distributed_c10d._world.pg_map)
+
+
 def set_default_group_timeout(timeout: timedelta) -> None:
     """For every group that is made without one, as a mesh's subgroups are."""
     for name in ("default_pg_timeout", "default_pg_nccl_timeout"):

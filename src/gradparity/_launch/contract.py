@@ -48,6 +48,8 @@ class Job:
     """Whether the warnings of ranks that the launcher starts go into its notes, not to stderr."""
     has_reference: bool = False
     """Whether the work trains a reference, which must be out of reach of the ranks."""
+    reuses_ranks: bool = False
+    """Whether it may run on the ranks of an earlier job, and leave its own for a later one."""
     ranks_only: tuple[str, ...] = ()
     """The arguments that the reference never calls, so that they need not reach its process."""
 

@@ -166,9 +166,14 @@ class Output:
     def close(self) -> None:
         # The pipe stays open if the rank started a process in a session of its own.
         self._reader.join(1)
+        self.flush()
+
+    def flush(self) -> None:
+        """Shows the rest of one program's output."""
         with self._lock:
             head, self._unshown = self._unshown, b""
             tail, beyond_head = self._tail, self._total - _HEAD
+            self._total = 0
         if beyond_head > _TAIL:
             head += f"\n... {beyond_head - _TAIL:,} bytes left out ...\n".encode()
         self._show(head + tail[-beyond_head:] if beyond_head > 0 else head)

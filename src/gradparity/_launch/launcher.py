@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -22,7 +22,7 @@ from gradparity._launch import compat
 from gradparity._launch.contract import Job, Launcher, Program, Ranks
 from gradparity._launch.devices import Placement, default_world_size, reference_device_in_place
 from gradparity._launch.in_place import launch_in_place, sendable
-from gradparity._launch.local import LocalLauncher, LocalRanks
+from gradparity._launch.local import LocalLauncher, LocalRanks, Unconfirmed
 from gradparity._launch.transport import Message, as_original, code_in, seal, unseal
 from gradparity._mesh import Context, Layout
 
@@ -43,7 +43,12 @@ def launch(job: Job, work: Callable[[Launcher], T]) -> T:
     """
     __tracebackhide__ = True
     if default_world_size() is None:
-        return work(LocalLauncher.prepare(job))
+        # From one state: the first attempt may have changed what the arguments hold.
+        launcher = LocalLauncher.prepare(job)
+        fresh = replace(launcher, notes=list(launcher.notes), takes_kept_ranks=False)
+        with suppress(Unconfirmed):
+            return work(launcher)
+        return work(fresh)
     return launch_in_place(job, partial(_work_apart, job, work) if job.has_reference else work)
 
 

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import socket
+import sys
+import tempfile
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,11 +33,12 @@ from gradparity._launch.failures import (
     describe_warnings,
     paragraphs,
 )
-from gradparity._launch.fork_server import fork_server_for, preload_next_time
+from gradparity._launch.fork_server import fork_server_for, import_settings, preload_next_time
 from gradparity._launch.isolation import Surroundings
 from gradparity._launch.module_state import capture_modules
 from gradparity._launch.pickling import Sources, dump_arguments, unpicklable
 from gradparity._launch.processes import (
+    PATIENCE,
     Ends,
     Folders,
     FreshProcess,
@@ -43,9 +48,10 @@ from gradparity._launch.processes import (
     is_full,
     private_folders,
     receive,
+    remove_folders,
     send,
 )
-from gradparity._launch.rank import Done, Missed, RankSpec, Ready
+from gradparity._launch.rank import Done, Missed, RankSpec, Ready, Reusable
 from gradparity._launch.transport import (
     Message,
     open_messages,
@@ -69,6 +75,15 @@ _DEATH_SECONDS = 0.02
 _STACK_SECONDS = 2.0
 _DEATHS_SHOWN = 2
 _NAMES_SHOWN = 8
+_KEPT_WORLDS = 2
+_READ_BY_BACKENDS = ("NCCL_", "GLOO_", "CUBLAS", "CUDNN", "NVIDIA_")
+
+
+class Unconfirmed(BaseException):
+    """Something went wrong on ranks that were kept. Only fresh ones can say whether it is real.
+
+    It is no `Exception`, so that it passes through the work, which would take it for a verdict.
+    """
 
 
 @dataclass
@@ -85,7 +100,9 @@ class LocalLauncher:
     """What stands before each line that a rank prints."""
     notes: list[str] = field(default_factory=list)
     shares_process: bool = False
+    takes_kept_ranks: bool = True
     _has_run: bool = False
+    _was_warm: bool = False
 
     @classmethod
     def prepare(cls, job: Job, joins_group: bool = True) -> LocalLauncher:
@@ -124,24 +141,64 @@ class LocalLauncher:
         except Exception as error:
             raise unpicklable("inputs", error) from None
         port, is_repeat, self._has_run = free_port(), self._has_run, True
-        with private_folders() as folders:
-            ranks = LocalRanks(self.job, folders)
-            try:
-                for rank, task in enumerate(tasks):
-                    own = {**self.placement.variables(rank, port), **variables(rank)}
-                    spec = self._spec(rank, task, folders, {**own, **self.job.options.env})
+        if is_repeat and self._was_warm:
+            raise Unconfirmed
+        key = None if is_repeat else self._key_for_keeping()
+        kept = _kept.take(key) if self.takes_kept_ranks else None
+        self._was_warm = kept is not None
+        ranks = kept or LocalRanks.open(self.job)
+        try:
+            folders = ranks.begin(self.job, may_be_kept=key is not None)
+            for rank, task in enumerate(tasks):
+                own = {**self.placement.variables(rank, port), **variables(rank)}
+                spec = self._spec(
+                    rank, task, folders, {**own, **self.job.options.env}, key is not None
+                )
+                # Joined into a copy, since the caller may write to the batches from here on.
+                if kept is None:
                     label = None if is_repeat else self.label.format(rank)
-                    # Joined into a copy, since the caller may write to the batches from here on.
                     ranks.add(to_bytes(spec), self._starter(spec), label)
-                yield ranks
-                # Before the ranks are stopped, upon which the fork server removes their folders.
-                if not is_repeat:
-                    self.notes += [*ranks.describe_missed(), *describe_warnings(folders.run)]
-            finally:
-                ranks.stop()
+                else:
+                    ranks.send(rank, to_bytes(spec))
+            yield ranks
+            # Before the ranks are stopped, upon which the fork server removes their folders.
+            if not is_repeat:
+                self.notes += [*ranks.describe_missed(), *describe_warnings(folders.run)]
+        except BaseException as error:
+            ranks.stop()
+            if self._was_warm and isinstance(error, Exception):
+                raise Unconfirmed from None
+            raise
+        if key is not None and ranks.are_done:
+            ranks.rest()
+            _kept.put(key, ranks)
+        else:
+            ranks.stop()
+
+    def _key_for_keeping(self) -> object:
+        """All that a running rank cannot change. `None` for ranks that are not to be kept."""
+        if not self.job.reuses_ranks or self.backend is None:
+            return None
+        around = self.surroundings
+        environment = {
+            k: v for k, v in around.environment.items() if k.startswith(_READ_BY_BACKENDS)
+        }
+        settings = import_settings(around.environment), environment, dict(self.job.options.env)
+        return (
+            self.placement,
+            self.backend,
+            settings,
+            around.path,
+            self.job.options.fresh_interpreters,
+        )
 
     def _spec(
-        self, rank: int, task: Message, folders: Folders, variables: Mapping[str, str]
+        self,
+        rank: int,
+        task: Message,
+        folders: Folders,
+        variables: Mapping[str, str],
+        may_be_kept: bool,
     ) -> RankSpec:
         return RankSpec(
             rank=rank,
@@ -156,6 +213,7 @@ class LocalLauncher:
             modules=self.modules,
             task=task,
             diverts_warnings=self.job.notes_warnings,
+            may_be_kept=may_be_kept,
         )
 
     def _starter(self, spec: RankSpec) -> Callable[[Ends], Process]:
@@ -194,6 +252,7 @@ class _Connection:
     is_cut: bool = False
     failure: Failure | None = None
     death: str | None = None
+    reusable: Reusable | None = None
     _reader: threading.Thread = field(init=False)
 
     @classmethod
@@ -260,13 +319,15 @@ class _Connection:
         self.is_cut = True
         on_news()
 
-    def _note(self, reply: Ready | Message | Missed | Done | Failure) -> None:
+    def _note(self, reply: Ready | Message | Missed | Done | Reusable | Failure) -> None:
         if isinstance(reply, Ready):
             self.is_ready = True
         elif isinstance(reply, Message):
             self.inbox.append(reply)
         elif isinstance(reply, Missed):
             self.missed.append(reply.name)
+        elif isinstance(reply, Reusable):
+            self.reusable = reply
         elif isinstance(reply, Done):
             preload_next_time(reply.imported)
             self.is_done = True
@@ -275,11 +336,54 @@ class _Connection:
 
 
 class LocalRanks:
-    def __init__(self, job: Job, folders: Folders) -> None:
+    def __init__(self, job: Job, home: Folders, cleanup: ExitStack) -> None:
         self._job = job
-        self._folders = folders
+        self._home = self._folders = home
+        self._cleanup = cleanup
+        self._may_be_kept = False
         self._connections: list[_Connection] = []
         self._news = threading.Event()
+
+    @classmethod
+    def open(cls, job: Job) -> LocalRanks:
+        cleanup = ExitStack()
+        return cls(job, cleanup.enter_context(private_folders()), cleanup)
+
+    def begin(self, job: Job, may_be_kept: bool) -> Folders:
+        """Returns the program's folders. Those of the first one hold the store, and so stay."""
+        self._job, self._may_be_kept = job, may_be_kept
+        if self._connections:
+            if self._folders is not self._home:
+                remove_folders([str(self._folders.run)])
+            self._folders = replace(self._home, run=Path(tempfile.mkdtemp(dir=self._home.run)))
+        for each in self._connections:
+            each.is_ready, each.is_done, each.reusable, each.missed = False, False, None, []
+        return self._folders
+
+    def send(self, rank: int, spec: bytes) -> None:
+        with suppress(OSError):  # The rank has died, which the next wait will say.
+            self._connections[rank].channel.sendall(spec)
+
+    def rest(self) -> None:
+        for each in self._connections:
+            each.stdout.flush()
+            each.stderr.flush()
+
+    def are_reusable(self) -> bool:
+        """Waits for the ranks to have looked for what their last program left behind."""
+        deadline = time.monotonic() + PATIENCE
+        while time.monotonic() < deadline:
+            self._news.clear()
+            if any(each.is_cut or each.process.fate() for each in self._connections):
+                return False
+            if all(each.reusable is not None for each in self._connections):
+                return all(each.reusable == Reusable(None) for each in self._connections)
+            self._news.wait(_POLL_SECONDS)
+        return False
+
+    @property
+    def are_done(self) -> bool:
+        return all(each.is_done and not each.inbox for each in self._connections)
 
     @property
     def are_ready(self) -> bool:
@@ -312,7 +416,7 @@ class LocalRanks:
             self._wait()
 
     def stop(self) -> None:
-        with deferring_ctrl_c(), ExitStack() as closing:
+        with deferring_ctrl_c(), self._cleanup, ExitStack() as closing:
             self._kill()  # All at once: a rank that outlived a peer would log errors about it.
             while self._connections:
                 closing.callback(self._connections.pop().close)
@@ -333,7 +437,8 @@ class LocalRanks:
 
     def _on_news(self) -> None:
         """Called by the connections' threads."""
-        if sum(each.is_done for each in tuple(self._connections)) == self._job.layout.world_size:
+        done = sum(each.is_done for each in tuple(self._connections))
+        if done == self._job.layout.world_size and not self._may_be_kept:
             self._kill()  # They can be dying while the caller judges their last messages.
         self._news.set()
 
@@ -428,3 +533,47 @@ class LocalRanks:
 
 def _is_dying(each: _Connection) -> bool:
     return each.is_cut and not (each.has_failed or each.is_done)
+
+
+@dataclass
+class _Kept:
+    """The ranks that wait for another job, most recently used last."""
+
+    _worlds: list[tuple[object, LocalRanks]] = field(default_factory=list)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def take(self, key: object) -> LocalRanks | None:
+        with self._lock:
+            index = next((i for i, (own, _) in enumerate(self._worlds) if own == key), None)
+            if index is None:
+                return None
+            ranks = self._worlds.pop(index)[1]
+        with ExitStack() as unless_reusable:
+            unless_reusable.callback(ranks.stop)
+            if not ranks.are_reusable():
+                return None
+            unless_reusable.pop_all()
+        return ranks
+
+    def put(self, key: object, ranks: LocalRanks) -> None:
+        with self._lock:
+            self._worlds.append((key, ranks))
+        self.stop(but=_KEPT_WORLDS)
+
+    def stop(self, but: int = 0) -> None:
+        with self._lock:
+            while len(self._worlds) > but:
+                self._worlds.pop(0)[1].stop()
+
+    def disown(self) -> None:
+        """In a fork of the caller, whose ranks and folders these still are."""
+        _disowned.append(self._worlds)
+        self._worlds, self._lock = [], threading.Lock()
+
+
+_kept = _Kept()
+_disowned: list[object] = []  # Freeing them would remove their folders.
+stop_kept_ranks = _kept.stop
+atexit.register(stop_kept_ranks)
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_kept.disown)

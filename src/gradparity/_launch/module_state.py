@@ -61,6 +61,7 @@ class ModuleState(NamedTuple):
     replacements: dict[Path, bytes]
     """Those of the other entries that a rank could not find by name, pickled."""
     unsent: list[Path]
+    is_reachable: bool
 
 
 # The caller's side.
@@ -96,11 +97,11 @@ def _capture(module: ModuleType, sources: Sources, with_tensors: bool) -> Module
                 with suppress(Exception):  # The rank reports it, if its own differs.
                     replacements[path] = dumps(value, sources)
     try:
-        return ModuleState(dumps(data, sources), outlines, replacements, unsent)
+        return ModuleState(dumps(data, sources), outlines, replacements, unsent, with_tensors)
     except Exception:
         unsent += [path for path, value in data.items() if not _pickles(value, sources)]
     data = {path: value for path, value in data.items() if path not in unsent}
-    return ModuleState(dumps(data, sources), outlines, replacements, unsent)
+    return ModuleState(dumps(data, sources), outlines, replacements, unsent, with_tensors)
 
 
 def _entries(owner: Any, at: Path, home: ModuleType) -> Iterator[tuple[Path, Any]]:
@@ -237,7 +238,7 @@ def _pickles(value: object, sources: Sources) -> bool:
 # The rank's side.
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class ModuleAdopter:
     """An import hook, so that a module that is imported inside a function gets its state too."""
 
@@ -246,12 +247,18 @@ class ModuleAdopter:
     """The variables that the launcher has set for this rank, as they are in the caller."""
     report: Callable[[str], None]
     """Takes the name of an entry that is not as it is in the caller."""
+    has_patched: bool = False
+    """Whether it has changed a module in a way that the state of a later check would not undo."""
     _imported: list[ModuleType] = dataclasses.field(default_factory=list)
     _depth: int = 0
     _read_rank: bool = False
 
     def install(self) -> None:
-        sys.meta_path.insert(0, self)
+        """A rank that was kept has imported some modules already."""
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+        for name in [name for name in self.states if name in sys.modules]:
+            self._adopt(sys.modules[name], was_imported_earlier=True)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: object = None
@@ -280,14 +287,15 @@ class ModuleAdopter:
     def _note_variable(self, name: str, is_write: bool) -> None:
         self._read_rank |= name in self.callers_variables
 
-    def _adopt(self, module: ModuleType) -> None:
+    def _adopt(self, module: ModuleType, was_imported_earlier: bool = False) -> None:
         if (pickled := self.states.pop(module.__name__, None)) is None:
             return
         state: ModuleState = pickle.loads(pickled)
-        missed = list(state.unsent)
+        missed = list(state.unsent) if state.is_reachable or not was_imported_earlier else []
         for path, outline in state.outlines.items():
             own = _find(module, path)
             if own is _ABSENT or _outline(own) != outline:
+                self.has_patched = True
                 replacement = _rebuild(outline, state.replacements.get(path))
                 if replacement is _ABSENT or not _put(module, path, replacement):
                     missed.append(path)
@@ -296,6 +304,7 @@ class ModuleAdopter:
         except Exception:  # It holds an object of a class that cannot be had here.
             data, missed = {}, [*missed, ("*",)]
         changed = {p: value for p, value in data.items() if not _is_same(_find(module, p), value)}
+        self.has_patched |= any(_find(module, path) is _ABSENT for path in changed)
         if changed and self._read_rank:
             by_rank = self._set_by_rank(module.__name__, changed)
             changed = {path: value for path, value in changed.items() if path not in by_rank}

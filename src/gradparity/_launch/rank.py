@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import faulthandler
+import gc
 import os
 import random
 import signal
 import socket
 import sys
+import warnings
 from collections import deque
 from collections.abc import Mapping
 from contextlib import nullcontext, suppress
@@ -18,12 +20,13 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from gradparity._launch import compat
 from gradparity._launch.failures import Failure, divert_warnings
 from gradparity._launch.fork_server import worth_preloading
 from gradparity._launch.isolation import Surroundings
+from gradparity._launch.leftovers import Leftovers
 from gradparity._launch.module_state import ModuleAdopter
 from gradparity._launch.pickling import load_arguments
 from gradparity._launch.processes import Folders, receive, send
@@ -61,6 +64,7 @@ class RankSpec:
     modules: dict[str, bytes]
     task: Message
     diverts_warnings: bool
+    may_be_kept: bool
 
 
 class Ready(NamedTuple):
@@ -79,44 +83,97 @@ class Done(NamedTuple):
     imported: list[str]
 
 
+class Reusable(NamedTuple):
+    """Follows `Done` from a rank that may be kept. `leftover` is what rules that out."""
+
+    leftover: str | None
+
+
 def serve(channel: socket.socket) -> None:
-    """Runs one program, then waits to be killed. Returns only if the caller has gone.
+    """Runs programs as they come, until it is killed. Returns only if the caller has gone.
 
     A rank that left by itself would make its peers raise "connection closed", and tearing down a
     process group can deadlock.
     """
+    process = _Process(channel)
     with suppress(ConnectionError):
-        outcome = _attempt(receive(channel), channel)
+        while True:
+            # The caller's word on the last messages of the program before may come first.
+            if isinstance(spec := receive(channel), RankSpec):
+                process.serve(spec)
+
+
+@dataclass
+class _Process:
+    """What lasts from one program to the next, in a rank that is kept."""
+
+    channel: socket.socket
+    _meshes: dict[object, DeviceMesh] = field(default_factory=dict)
+    _adopter: ModuleAdopter | None = None
+    _leftovers: Leftovers = field(default_factory=Leftovers)
+
+    def serve(self, spec: RankSpec) -> None:
+        inherited, compiler = set(sys.modules), compat.read_compiler_settings()
+        outcome: Done | Failure
+        try:
+            with warnings.catch_warnings():
+                self._run(spec)
+        except BaseException as error:
+            outcome = Failure.of(error, spec.rank)
+        else:
+            outcome = Done(worth_preloading(n for n in tuple(sys.modules) if n not in inherited))
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()
-        send(channel, outcome)
-        while True:
-            receive(channel)
+        send(self.channel, outcome)
+        if spec.may_be_kept and isinstance(outcome, Done):
+            # While the caller judges the last step, and builds the next reference.
+            compat.write_compiler_settings(compiler)
+            torch.set_default_device(None)
+            gc.collect()
+            has_patched = self._adopter is not None and self._adopter.has_patched
+            send(
+                self.channel,
+                Reusable("the test's patch" if has_patched else self._leftovers.find()),
+            )
 
+    def _run(self, spec: RankSpec) -> None:
+        is_first = self._adopter is None
+        _prepare_process(spec)
+        context = self._join_group(spec, is_first)
+        if spec.may_be_kept and is_first:
+            self._leftovers.before_check()
+            gc.freeze()  # or each collection would walk all the imports
+        compat.write_default_device(spec.surroundings.default_device)
+        if self._adopter is None:
+            callers = {name: spec.surroundings.environment.get(name) for name in spec.variables}
+            report = partial(_report_missed, self.channel, os.getpid())
+            self._adopter = ModuleAdopter({}, callers, report)
+        self._adopter.states = spec.modules
+        self._adopter.install()
+        arguments = load_arguments(spec.arguments)
+        program, monitor, payload = unseal(spec.task, as_original)
+        if spec.may_be_kept:
+            self._leftovers.before_check()
+        send(self.channel, Ready())
+        outbox = Outbox(self.channel, spec.folders, spec.layout.world_size > 1)
+        with monitor.on_rank(spec.folders.run, spec.rank) if monitor else nullcontext():
+            program(context, arguments, payload, outbox)
 
-def _attempt(spec: RankSpec, channel: socket.socket) -> Done | Failure:
-    inherited = set(sys.modules)
-    try:
-        _run(spec, channel)
-    except BaseException as error:
-        return Failure.of(error, spec.rank)
-    return Done(worth_preloading(name for name in tuple(sys.modules) if name not in inherited))
-
-
-def _run(spec: RankSpec, channel: socket.socket) -> None:
-    _prepare_process(spec)
-    context = _join_group(spec)
-    compat.write_default_device(spec.surroundings.default_device)
-    callers = {name: spec.surroundings.environment.get(name) for name in spec.variables}
-    ModuleAdopter(spec.modules, callers, partial(_report_missed, channel, os.getpid())).install()
-    arguments = load_arguments(spec.arguments)
-    program, monitor, payload = unseal(spec.task, as_original)
-    send(channel, Ready())
-    with monitor.on_rank(spec.folders.run, spec.rank) if monitor else nullcontext():
-        program(
-            context, arguments, payload, Outbox(channel, spec.folders, spec.layout.world_size > 1)
-        )
+    def _join_group(self, spec: RankSpec, is_first: bool) -> Context:
+        rank, layout, size = spec.rank, spec.layout, spec.layout.world_size
+        compat.set_default_group_timeout(_GROUP_TIMEOUT)
+        if spec.backend is not None and is_first:
+            # Unlike a TCPStore, a file needs no port, and other users cannot reach it.
+            store = compat.file_store(str(spec.folders.run / "store"), size)
+            store.set_timeout(_GROUP_TIMEOUT)
+            dist.init_process_group(spec.backend, store=store, rank=rank, world_size=size)
+        axes = tuple(layout.axes.items())
+        if spec.backend is not None and axes not in self._meshes:
+            shape, names = tuple(layout.axes.values()), tuple(layout.axes)
+            self._meshes[axes] = init_device_mesh(spec.device.type, shape, mesh_dim_names=names)
+        mesh = self._meshes.get(axes)
+        return Context(rank, size, layout.dp_rank(rank), layout.dp_size, spec.device, mesh)
 
 
 def _report_missed(channel: socket.socket, pid: int, name: str) -> None:
@@ -125,7 +182,8 @@ def _report_missed(channel: socket.socket, pid: int, name: str) -> None:
 
 
 def _prepare_process(spec: RankSpec) -> None:
-    stacks = os.open(spec.folders.stack_file(spec.rank), os.O_WRONLY | os.O_CREAT, 0o600)
+    # faulthandler holds the file, and so closes that of an earlier program.
+    stacks = spec.folders.stack_file(spec.rank).open("wb", buffering=0)
     faulthandler.enable(stacks)
     if sys.platform != "win32":
         faulthandler.register(signal.SIGUSR2, stacks)
@@ -142,20 +200,8 @@ def _prepare_process(spec: RankSpec) -> None:
         torch.cuda.set_device(spec.device)
         # DeviceMesh picks a GPU by its own rule unless CUDA is initialised.
         torch.cuda.init()
+        torch.cuda.seed()
         compat.settle_attention_order(spec.device)
-
-
-def _join_group(spec: RankSpec) -> Context:
-    rank, layout, size, mesh = spec.rank, spec.layout, spec.layout.world_size, None
-    compat.set_default_group_timeout(_GROUP_TIMEOUT)
-    if spec.backend is not None:
-        # Unlike a TCPStore, a file needs no port or name look-up, and other users cannot reach it.
-        store = compat.file_store(str(spec.folders.run / "store"), size)
-        store.set_timeout(_GROUP_TIMEOUT)
-        dist.init_process_group(spec.backend, store=store, rank=rank, world_size=size)
-        shape, names = tuple(layout.axes.values()), tuple(layout.axes)
-        mesh = init_device_mesh(spec.device.type, shape, mesh_dim_names=names)
-    return Context(rank, size, layout.dp_rank(rank), layout.dp_size, spec.device, mesh)
 
 
 @dataclass
