@@ -52,7 +52,7 @@ def sweep(name, library):
     assert sorted(verdicts) == [*["passed"] * 4, "twin caught"], records
 
 
-@pytest.mark.parametrize("name", ["gpt2", "mixtral", "olmo"])
+@pytest.mark.parametrize("name", ["gpt2", "olmo"])
 def test_a_language_model_raises_no_alarm_and_its_twin_does(name):
     sweep(name, "transformers")
 

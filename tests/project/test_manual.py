@@ -12,7 +12,7 @@ from gradparity._diagnosis.advice import ADVICE
 from gradparity._findings import STAGES
 from gradparity._options import HEALTH_CHECKS
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("error::gradparity.ParityWarning")]
 
 ROOT = Path(__file__).parents[2]
 PAGES = {page.name: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
