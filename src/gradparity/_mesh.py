@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 DEFAULT_WORLD_SIZE = 2
-_DATA_AXES = ("dp", "ddp", "fsdp", "replicate", "shard")
+_DATA_AXES = ("dp", "ddp", "fsdp", "replicate", "shard", "ep")
 _MODEL_AXES = ("tp", "pp", "cp")
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 

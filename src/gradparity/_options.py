@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
 import torch
@@ -35,6 +35,26 @@ _BATCHES = ("auto", "per_rank", "global", "across_ranks")
 
 
 @dataclass(frozen=True)
+class Split:
+    """Says that a plain local tensor is a shard: the ranks along `axis` cut it along `dim`.
+
+    `axis` is a name in the mesh, or a process group. With `fused`, the tensor is that many equal
+    parts, each of which is cut apart, as query, key and value are.
+    """
+
+    axis: Any
+    dim: int
+    _: KW_ONLY
+    fused: int = 1
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.axis, str | torch.distributed.ProcessGroup):
+            raise TypeError(f"Split takes an axis's name or a process group; got {self.axis!r}.")
+        if not isinstance(self.dim, int) or not isinstance(self.fused, int) or self.fused < 1:
+            raise TypeError(f"Split takes a whole dim, and fused of 1 or more; got {self!r}.")
+
+
+@dataclass(frozen=True)
 class Setup:
     """A wrapped model, and the parts of the step that the ranks do in their own way."""
 
@@ -52,6 +72,8 @@ class Setup:
     read_grads: Callable[[Any], Any] | None = None
     rename: Callable[[str], str] | None = None
     own_init: bool = False
+    layouts: Mapping[str, Split] = field(default_factory=dict)
+    scaler: Any = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, nn.Module):
@@ -61,6 +83,13 @@ class Setup:
                 "Setup(forward_backward=...) runs the whole pass, so backward=... would never be "
                 "called. Pass only one of them."
             )
+        if not _maps_names_to(self.layouts, Split):
+            raise TypeError(
+                "Setup(layouts=...) must map name patterns to gradparity.Split(axis, dim); got "
+                f"{self.layouts!r}."
+            )
+        if self.scaler is not None and not hasattr(self.scaler, "get_scale"):
+            raise TypeError(f"Setup(scaler=...) must be a GradScaler; got {self.scaler!r}.")
         hooks = ("loss_fn", "after_backward", "after_step", "backward", "forward_backward", "step")
         for name in (*hooks, "grad_scale", "read_params", "read_grads", "rename"):
             require_callable(f"Setup({name}=...)", getattr(self, name), optional=True)
@@ -195,10 +224,30 @@ def _freeze_names(record: object, name: str) -> None:
 
 def as_setup(wrapped: object, model: nn.Module) -> Setup:
     if isinstance(wrapped, Setup):
-        return wrapped
+        return wrapped if wrapped.scaler is None else _with_scaler(wrapped)
     if wrapped is None or isinstance(wrapped, nn.Module):
         return Setup(model if wrapped is None else wrapped)
     raise TypeError(
         "dist_wrapper must return a module, a gradparity.Setup, or None if it works in place; "
         f"got {type(wrapped).__name__}."
+    )
+
+
+def _with_scaler(setup: Setup) -> Setup:
+    """Fills in the parts of the step that the user has left to `setup.scaler`."""
+    scaler = setup.scaler
+
+    def backward(loss: torch.Tensor) -> None:
+        scaler.scale(loss).backward()
+
+    def step(model: nn.Module, given: Any) -> None:
+        for optimizer in given if isinstance(given, list) else [given]:
+            scaler.step(optimizer)
+        scaler.update()
+
+    return replace(
+        setup,
+        backward=setup.backward or (None if setup.forward_backward else backward),
+        step=setup.step or step,
+        grad_scale=setup.grad_scale or scaler.get_scale,
     )

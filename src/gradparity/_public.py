@@ -5,7 +5,7 @@ from gradparity._check_training import check_training, run_script
 from gradparity._errors import HealthCheckError, ParityError, ParityWarning, WorkerError
 from gradparity._findings import Finding
 from gradparity._mesh import Context
-from gradparity._options import Options, Precision, Reference, Setup
+from gradparity._options import Options, Precision, Reference, Setup, Split
 from gradparity._recipes.compiling import compiled
 from gradparity._recipes.fp8 import Fp8HookState, fp8_compress_hook
 from gradparity._recipes.pipeline import pipelined
@@ -41,6 +41,7 @@ __all__ = [
     "Restart",
     "Setup",
     "ShardingEvent",
+    "Split",
     "WorkerError",
     "assert_collectives",
     "assert_launches_before_waits",

@@ -1,5 +1,6 @@
 """Faults in forward, backward and the reduction."""
 
+import itertools
 from functools import partial
 
 import torch
@@ -11,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
 import gradparity as gp
-from catalogue import models
+from catalogue import by_hand, models
 from catalogue import parallel as p
 from catalogue.correct import FSDP2_BF16, GLOBAL, LIKE_BF16, RELU, ROUTED, on_tp
 from catalogue.entries import SGD, faulty, on_images, on_lm, on_mlp
@@ -353,3 +354,39 @@ def float16_on_the_wire_by_accident():
 def reduced_in_bfloat16_where_fp32_was_meant():
     policy = p.MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16)
     return on_lm(partial(p.fsdp2, mp_policy=policy), reference=LIKE_BF16)
+
+
+@faulty("placement or shard", "setup", "permuted")
+def fused_weight_cut_evenly():
+    return on_mlp(partial(by_hand.gated_in_parallel, fused=1), by_hand.Gated, mesh=p.TP)
+
+
+@faulty("accumulation and tokens", "grad", "not_accumulated")
+def first_of_four_micro_batches_lost():
+    def wrap(model):
+        calls = itertools.count()
+        return gp.Setup(DDP(model), backward=lambda loss: (loss * bool(next(calls) % 4)).backward())
+
+    return on_mlp(wrap, accumulate=4)
+
+
+@faulty("placement or shard", "loss", "offset")
+def sum_of_the_softmax_reduced_twice():
+    def loss_fn(model, ids):
+        logits = model(ids).flatten(0, 1)
+        total = logits.exp().sum(1)
+        copies = total.detach().clone()
+        dist.all_reduce(copies)
+        chosen = logits.gather(1, ids.roll(-1, 1).flatten()[:, None])
+        return (total * (copies / total.detach())).log().mean() - chosen.mean()
+
+    return on_lm(lambda model: gp.Setup(model, loss_fn=loss_fn), mesh=p.TP)
+
+
+@faulty("clipping and the optimizer", "after_backward", "local_norm")
+def each_rank_clips_by_its_own_dtensor_shards():
+    def clip_shards(model):
+        shards = [param.grad.to_local() for param in model.parameters()]
+        torch._foreach_mul_(shards, 0.05 / torch.nn.utils.get_total_norm(shards))
+
+    return on_mlp(lambda m: gp.Setup(p.fsdp2(m), after_backward=clip_shards), after_backward=p.clip)

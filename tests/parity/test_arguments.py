@@ -58,7 +58,7 @@ WRONG = {
     "half a step": ({"steps": 1.5}, TypeError, "whole number"),
     "no micro-batch": ({"accumulate": 0}, ValueError, "accumulate must be at least 1"),
     "no ranks": ({"world_size": 0}, ValueError, "world_size must be at least 1"),
-    "unknown axis": ({"mesh": {"ep": 2}}, ValueError, "'ep'.*data_axes"),
+    "unknown axis": ({"mesh": {"xp": 2}}, ValueError, "'xp'.*data_axes"),
     "mesh as a tuple": ({"mesh": (2, 2)}, TypeError, "axis names"),
     "mesh against size": ({"mesh": {"dp": 2}, "world_size": 4}, ValueError, "contradicts"),
     "absent data axis": ({"options": gp.Options(data_axes="x")}, ValueError, "data_axes names"),

@@ -107,9 +107,10 @@ def test_an_uneven_strided_shard_from_distribute_tensor(rows):
 
     def wrap(model, ctx):
         placements = [_StridedShard(0, split_factor=2), Shard(0)]
-        spread = lambda tensor: distribute_tensor(
-            tensor.detach(), ctx.mesh, placements, src_data_rank=None
-        )  # noqa: E731
+
+        def spread(tensor):
+            return distribute_tensor(tensor.detach(), ctx.mesh, placements, src_data_rank=None)
+
         return gp.Setup(model, read_params=lambda model: {"weight": spread(model.weight)})
 
     options = gp.Options(data_axes=[], waive="nothing_distributed")

@@ -55,7 +55,8 @@ ADVICE = {
         "divide by the global token count, and synchronise BatchNorm and other batch statistics."
     ),
     "not_accumulated": (
-        "Earlier micro-batches were lost: move zero_grad out of the loop over micro-batches."
+        "Not each micro-batch counts once: move zero_grad out of the loop over micro-batches, and "
+        "check where that loop starts and ends."
     ),
     "training_mode": (
         "The ranks run in the other mode: look for an eval() or train() in the wrapper, or in code "
@@ -85,8 +86,44 @@ ADVICE = {
         "The checkpoint did not bring it back: load with strict=True to find keys that do not "
         "match, such as those with DDP's 'module.' prefix, and check which checkpoint is read."
     ),
+    "permuted": (
+        "The parts are in the wrong order: check how fused weights are cut (query, key and value each "
+        "apart), and the order in which shards or heads are joined."
+    ),
+    "not_zeroed": (
+        "The last step's gradient was still there: call zero_grad on everything that holds "
+        "gradients, including master copies and buffers of your own."
+    ),
+    "offset": (
+        "A constant changes no gradient, but misleads whoever reads the loss: look for a softmax's "
+        "sum that is reduced twice, or a term that is added without its gradient."
+    ),
+    "local_norm": (
+        "Each rank clipped by the norm of its own shards: take the norm over all ranks, as "
+        "clip_grad_norm_ does on DTensors and FSDP1's own method does."
+    ),
     "unknown": (
         "No known pattern fits: compare what the two sides do in this stage, and remove one part "
         "of the set-up at a time."
     ),
 }
+
+
+_BY_STAGE = {
+    ("after_backward", "scaled"): (
+        "Usually clipping: it is missing on one side, has another threshold, takes the norm of "
+        "one rank's shards, or comes before the scaler's unscale_."
+    ),
+    ("update", "scaled"): (
+        "Usually another learning rate: check the parameter groups, the schedule, and how often "
+        "the optimizer and the scheduler step."
+    ),
+    ("grad", "replicas_differ"): (
+        "The replicas were not reduced alike: check that sync is on for the last micro-batch, and "
+        "look for a reduction over the wrong group or a Replicate label on a partial value."
+    ),
+}
+
+
+def advice_for(stage: str, cause: str) -> str:
+    return _BY_STAGE.get((stage, cause)) or ADVICE.get(cause, ADVICE["unknown"])

@@ -8,7 +8,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from gradparity._diagnosis.failure import Evidence, Failure, Mistake, make_failure
-from gradparity._diagnosis.patterns import from_values, if_small_and_scaled
+from gradparity._diagnosis.patterns import CLEAR_FACTOR, from_values, if_small_and_scaled
 from gradparity._findings import Finding
 from gradparity._mesh import Layout
 from gradparity._shards.assemble import FullTensor
@@ -28,7 +28,7 @@ def diagnose(
     evidence: Evidence,
 ) -> list[Finding]:
     def failures(causes: Iterable[str]) -> Iterator[Failure]:
-        """Builds each case anew, so that only one failing tensor is in memory at a time."""
+        """Builds each anew, so that only one failing tensor is in memory at a time."""
         for result in failed:
             if not result.problem and found[result.name].cause in causes:
                 yield make_failure(result, actual.get(result.name), expected[result.name], evidence)
@@ -44,7 +44,7 @@ def diagnose(
             for failure in failures({*open_causes, "not_reduced"}):
                 name = failure.result.name
                 found[name] = if_not_reduced(found[name], failure, dp_rank, own, evidence.layout)
-    for mistake in evidence.mistakes() if any(failures({"unknown", "localized"})) else ():
+    for mistake in _while(lambda: any(failures({"unknown", "localized"})), evidence.mistakes):
         for failure in failures({"unknown", "localized"}):
             if is_reproduced(failure, mistake):
                 name = failure.result.name
@@ -59,6 +59,15 @@ def diagnose(
             found[failure.result.name], failure, shared, evidence
         )
     return list(found.values())
+
+
+def _while(
+    is_needed: Callable[[], bool], mistakes: Callable[[], Iterable[Mistake]]
+) -> Iterator[Mistake]:
+    """Each costs a pass."""
+    remaining = iter(mistakes())
+    while is_needed() and (mistake := next(remaining, None)) is not None:
+        yield mistake
 
 
 def _unexplained(
@@ -80,7 +89,7 @@ _LARGEST_ROUNDING = 0.5
 
 def could_be_local(failure: Failure) -> bool:
     """A single value that is a multiple of the mean needs no replay to rule this out."""
-    return failure.result.replicas > 1 or not failure.distance.is_factor(20)
+    return failure.result.replicas > 1 or not failure.distance.is_factor(CLEAR_FACTOR)
 
 
 def if_not_reduced(
@@ -99,7 +108,7 @@ def if_not_reduced(
         gap = min(abs(1 + to_own.offset - f) for f in (1, 1 / layout.dp_size)) * to_own.size
         error = math.hypot(gap, to_own.residual)
         if to_own.size and error <= close * to_own.size and 3 * error < to_mean.error:
-            only_a_factor = to_mean.is_factor(20) and failure.result.replicas == 1
+            only_a_factor = to_mean.is_factor(CLEAR_FACTOR) and failure.result.replicas == 1
             ranks |= set() if only_a_factor else {rank}
     if not ranks:
         return finding

@@ -35,6 +35,8 @@ class Evidence:
     lower_precisions: Callable[[], Iterable[tuple[str, Tensors]]] = tuple
     """The stage's result in precisions that were not declared, each with its description."""
     mistakes: Callable[[], Iterable[Mistake]] = tuple
+    earlier: Tensors = field(default_factory=dict)
+    """The fingerprints of the gradients of the step before."""
     factors: Sequence[float] = field(default_factory=tuple)
     """Factors found elsewhere, which make one credible in a tensor too small to show it."""
 

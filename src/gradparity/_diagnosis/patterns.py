@@ -11,9 +11,23 @@ from gradparity._diagnosis.failure import Evidence, Failure
 from gradparity._findings import Finding
 from gradparity._shards.assemble import Held
 from gradparity._shards.shard import Shard, take
-from gradparity._tolerance.compare import FACTOR_DOMINANCE, FEW_ELEMENTS, Verdict, eps
-from gradparity._tolerance.distance import Distance, Slices, measure, norm, slices
+from gradparity._tolerance.compare import FACTOR_DOMINANCE, FEW_ELEMENTS, MARGIN, Verdict, eps
+from gradparity._tolerance.distance import (
+    Distance,
+    Slices,
+    as_matrix,
+    measure,
+    norm,
+    sketch,
+    slices,
+)
 from gradparity._wording import name_dtype, name_ranks, runs_of
+
+# A factor accounts for the error if its part is this many times the rest; or even for all of it.
+CLEAR_FACTOR = 20
+_PURE_FACTOR = 100
+# Fewer can fit a pattern by chance.
+_MANY_ELEMENTS = 8
 
 
 def from_values(finding: Finding, failure: Failure, evidence: Evidence) -> Finding:
@@ -39,6 +53,15 @@ def from_values(finding: Finding, failure: Failure, evidence: Evidence) -> Findi
     if failure.expected.numel() >= FEW_ELEMENTS and _is_scaled(failure):
         scaled = _scaled(finding, 1 + distance.offset, distance, evidence)
         return replace(scaled, detail=f"{scaled.detail}; {by_shard}") if by_shard else scaled
+    if by_shard and finding.stage == "after_backward":
+        return replace(finding, cause="local_norm", detail=by_shard)
+    if moved := _permuted(failure):
+        return replace(
+            finding, cause="permuted", detail=f"it has the right {moved}, in another order"
+        )
+    if _is_left_over(failure, evidence.earlier.get(finding.name)):
+        detail = "its error is the gradient of the step before"
+        return replace(finding, cause="not_zeroed", detail=detail)
     if place := locate(failure.actual, failure.expected, shards, failure.result.verdict):
         return replace(finding, cause="localized", detail=place[0], ranks=place[1] or finding.ranks)
     if evidence.before is not None and (decay := _decay(failure, evidence.before[finding.name])):
@@ -46,6 +69,31 @@ def from_values(finding: Finding, failure: Failure, evidence: Evidence) -> Findi
         detail = f"the ranks shrink it by {abs(decay):.3g} of its value {side} than the reference"
         return replace(finding, cause="weight_decay", detail=detail)
     return replace(finding, detail=by_shard)
+
+
+def _permuted(failure: Failure) -> str:
+    """Which slices have changed places, if that is all."""
+    actual, expected = failure.actual, failure.expected
+    if expected.numel() < _MANY_ELEMENTS or expected.is_complex():
+        return ""
+    close = min(failure.result.verdict.allowed, failure.distance.error / MARGIN)
+    kinds = ("elements",) if expected.dim() == 1 else ("rows", "columns")
+    for dim, kind in enumerate(kinds):
+        sides = [as_matrix(side.transpose(0, dim)).double() for side in (actual, expected)]
+        generator = torch.Generator().manual_seed(0)
+        key = torch.randn(sides[0].shape[1], generator=generator, device="cpu").to(sides[0])
+        ordered = [side[(side @ key).argsort()] for side in sides]
+        if measure(*ordered).error <= close:
+            return kind
+    return ""
+
+
+def _is_left_over(failure: Failure, earlier: Tensor | None) -> bool:
+    """`earlier` is a fingerprint. Clipping may have scaled the gradient since it was taken."""
+    if earlier is None or not earlier.any() or failure.expected.numel() < _MANY_ELEMENTS:
+        return False
+    along = measure(earlier + sketch(failure.actual, failure.expected), earlier)
+    return along.offset > 0 and along.is_factor(_PURE_FACTOR)
 
 
 def _decay(failure: Failure, before: Tensor) -> float:
@@ -72,7 +120,7 @@ def _differing_replicas(finding: Finding, failure: Failure) -> Finding | None:
     )
     if not result.verdict.passed:
         return finding
-    # Each copy is close enough to the reference, but replicas must be equal to the bit.
+    # Each replica is close enough to the reference, but replicas must be equal to the bit.
     size = norm(replicas[0].tensor)
     return replace(finding, error=gap / (size or 1.0), tolerance=0.0)
 
@@ -90,7 +138,7 @@ def _rounded_to(failure: Failure) -> torch.dtype | None:
         if (
             fits
             and failure.distance.error <= eps(dtype) * size
-            and not failure.distance.is_factor(3)
+            and not failure.distance.is_factor(FACTOR_DOMINANCE)
         ):
             return dtype
     return None
@@ -99,7 +147,9 @@ def _rounded_to(failure: Failure) -> torch.dtype | None:
 def _is_scaled(failure: Failure) -> bool:
     distance = failure.distance
     within_noise = distance.residual <= failure.result.verdict.allowed * max(1, 1 + distance.offset)
-    return distance.is_factor(20) or (within_noise and distance.is_factor(FACTOR_DOMINANCE))
+    return distance.is_factor(CLEAR_FACTOR) or (
+        within_noise and distance.is_factor(FACTOR_DOMINANCE)
+    )
 
 
 def _scaled(finding: Finding, factor: float, distance: Distance, evidence: Evidence) -> Finding:
@@ -131,7 +181,7 @@ def if_small_and_scaled(
     finding: Finding, failure: Failure, shared: Sequence[float], evidence: Evidence
 ) -> Finding:
     distance, factor = failure.distance, 1 + failure.distance.offset
-    if failure.expected.numel() >= FEW_ELEMENTS or not distance.is_factor(20):
+    if failure.expected.numel() >= FEW_ELEMENTS or not distance.is_factor(CLEAR_FACTOR):
         return finding
     close = min(failure.result.verdict.allowed / distance.size, abs(distance.offset) / 3)
     if _meaning(factor, close, evidence) or any(abs(factor - f) <= close * abs(f) for f in shared):
@@ -159,7 +209,7 @@ def shard_factors(actual: Tensor, expected: Tensor, shards: Sequence[Held]) -> s
     factors = {}
     for shard, ranks in _shards(shards):
         distance = measure(take(actual, shard), take(expected, shard))
-        if not distance.is_factor(100) or take(expected, shard).numel() < FEW_ELEMENTS:
+        if not distance.is_factor(_PURE_FACTOR) or take(expected, shard).numel() < FEW_ELEMENTS:
             return ""
         factors[ranks[0]] = f"{1 + distance.offset:.4g}"
     if len(set(factors.values())) < 2:
@@ -204,7 +254,7 @@ def _in_slices(actual: Tensor, expected: Tensor, verdict: Verdict) -> str:
 
 
 def _wrong_slices(found: Slices, verdict: Verdict) -> list[int]:
-    """The lines that hold the error, if they are at most half of those in use."""
+    """The slices that hold the error, if they are at most half of those in use."""
     wrong = found.relative() > verdict.allowed_slice
     rest, total = math.sqrt(found.errors[~wrong].sum()), math.sqrt(found.errors.sum())
     in_use = int((wrong | (found.sizes > 0)).sum())

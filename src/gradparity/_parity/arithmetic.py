@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from gradparity._nested import map_tensors, tensors_in
 from gradparity._parity.compat import ShiftedLogSoftmax, tf32
+from gradparity._shards.compat import is_quantized
 from gradparity._shards.plain import PlainModel
 from gradparity._tolerance.compare import eps
 from gradparity._tolerance.noise import Perturbation
@@ -89,6 +90,7 @@ def cast_params(
 ) -> Iterator[None]:
     """Swaps in working copies. Unlike a functional call, this holds for recomputation too."""
     params = [p for name, p in plain.params.items() if name not in keep and p.is_floating_point()]
+    params = [param for param in params if not is_quantized(param)]
     masters = [(param.data, param.grad, grad_dtype(param)) for param in params]
     try:
         for param in params:

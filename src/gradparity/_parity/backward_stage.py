@@ -24,7 +24,7 @@ from gradparity._parity.replay import LOSS, StepReplay
 from gradparity._parity.scorecard import Mismatch
 from gradparity._shards.assemble import FullTensor, Gathered, Replica
 from gradparity._tolerance.compare import Result, compare, eps, first_bound
-from gradparity._tolerance.distance import gap
+from gradparity._tolerance.distance import fingerprint, gap
 from gradparity._tolerance.noise import Noise
 from gradparity._tolerance.values import ValueTolerance
 
@@ -56,6 +56,7 @@ class Backward:
     pooled_ends: Callable[[], Sequence[tuple[str, End]]]
     """What the pass leaves if the ranks pool their buffers, in each way that they may."""
     with_gradient: frozenset[str]
+    fingerprints: Mapping[str, Tensor]
     actual: Gathered | None
     """The ranks' gradients; `None` if they cannot be seen, or overflowed."""
     own: Mapping[str, Tensor] | None
@@ -136,6 +137,7 @@ def check_backward(check: Check, state: State, events: Sequence[BackwardDone]) -
             )
         ),
         with_gradient=with_gradient,
+        fingerprints={name: fingerprint(grad) for name, grad in attempt.done.grads.items()},
         actual=compared,
         own=attempt.done.grads if compared is None or deferred else None,
         overflowed=overflowed,
@@ -274,6 +276,10 @@ def _check_loss(attempt: _Attempt, losses: Mapping[int, float], actual: Gathered
     elif finding.cause == "unknown" and _replicas_differ(replay, losses, result.verdict.allowed):
         detail = "ranks that have the same data got different losses"
         finding = replace(finding, cause="replicas_differ", detail=detail)
+    elif finding.cause == "unknown" and attempt.grads and not behind:
+        offset = card.losses[-1] - card.reference_losses[-1]
+        detail = _describe_offset(offset, result.verdict.allowed, replay.check.layout.axes)
+        finding = replace(finding, cause="offset", detail=detail)
     sides = f"{card.losses[-1]:.7g} on the ranks against {card.reference_losses[-1]:.7g}"
     finding = replace(
         finding,
@@ -282,6 +288,14 @@ def _check_loss(attempt: _Attempt, losses: Mapping[int, float], actual: Gathered
         ranks=_wrong_ranks(attempt, losses, result.verdict.allowed) or finding.ranks,
     )
     raise _failure([finding], attempt)
+
+
+def _describe_offset(offset: float, allowed: float, axes: Mapping[str, int]) -> str:
+    detail = f"it is off by {offset:.4g}, and yet the gradients are right"
+    for axis, size in axes.items():
+        if size > 1 and abs(abs(offset) - math.log(size)) <= allowed:
+            return f"{detail}; that is the logarithm of the size of axis {axis!r}"
+    return detail
 
 
 def _check_grads(attempt: _Attempt, actual: Gathered | None) -> Deferred | None:
@@ -350,6 +364,7 @@ def _diagnose_grads(attempt: _Attempt, actual: Gathered | None) -> list[Finding]
     same_loss = card.losses[-1] == replay.mean_loss(attempt.done.ends)
     evidence = replay.check.evidence(
         own_gradients=replay.own_gradients,
+        earlier=replay.earlier,
         lower_precisions=lambda: replay.lower_precisions(same_loss),
         mistakes=replay.mistakes,
     )

@@ -70,6 +70,7 @@ def check_step(check: Check, updates: UpdateCheck, state: State, inbox: Inbox) -
             params=params,
             buffers=[end.buffers for end in ends],
             attributes=_attributes(check, backward),
+            fingerprints=backward.fingerprints,
             draws=[end.draws for end in backward.rank_ends],
             repeats_itself=state.repeats_itself
             if backward.overflowed

@@ -170,7 +170,7 @@ def _after_step_again(
     perturbation: Perturbation | None,
 ) -> Tensors:
     reference, plain = check.reference, check.reference.plain
-    with reference.aside(), restoring(plain.values()):
+    with reference.aside(), restoring(plain.memory()):
         plain.load_params(before)
         if end is not None:
             plain.load_buffers(end.buffers)

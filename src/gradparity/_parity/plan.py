@@ -97,6 +97,8 @@ class State:
     """The plain attributes of the reference's modules, by data rank."""
     draws: Sequence[Draws] = ()
     """What each data rank's last pass drew."""
+    fingerprints: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    """Of the last pass's gradients."""
     repeats_itself: bool | None = None
     """Whether the reference's pass does so to the bit, once that has been tried."""
 
@@ -105,6 +107,6 @@ class State:
 def rewound(check: Check, state: State) -> Iterator[None]:
     """Gives the reference the weights that a step began with, for the length of the block."""
     plain = check.reference.plain
-    with restoring(plain.values()):
+    with restoring(plain.memory()):
         plain.load_params(state.params.tensors())
         yield

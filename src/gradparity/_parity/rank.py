@@ -39,7 +39,7 @@ from gradparity._shards.compat import plain_data
 from gradparity._shards.names import Names
 from gradparity._shards.plain import borrowing, generator_states
 from gradparity._shards.reader import ModelReader
-from gradparity._shards.shard import Shards, shard_of, size_of
+from gradparity._shards.shard import Shards, shard_of
 from gradparity._tolerance.optimizers import Settings, read_settings, summarize_state, unwrapped
 
 
@@ -102,7 +102,7 @@ def _set_up(ctx: Context, recipe: Recipe, work: RankWork, stack: ExitStack) -> "
         probes=probes,
         setup=setup,
         names=names,
-        reader=ModelReader(setup, names),
+        reader=ModelReader(setup, names, ctx.mesh),
         optimization=optimization,
         graphs_before=graphs_before,
     )
@@ -198,6 +198,11 @@ class _Rank:
 
     def _after_backward(self, step: int) -> AfterBackwardDone:
         random = random_state(self.ctx.device)
+        is_shared = self.setup.after_backward is None and self.recipe.after_backward is not None
+        if is_shared and self.setup.scaler is not None and not self.is_unscaled:
+            # The hook is the plain model's too, and so knows of no scale.
+            for optimizer in self.optimization.optimizers:
+                self.setup.scaler.unscale_(optimizer)
         ran = self._run_hook(self.setup.after_backward or self.recipe.after_backward, step)
         grads = self._unscaled_grads() if ran else None
         return AfterBackwardDone(
@@ -263,7 +268,11 @@ class _Rank:
             for group in optimizer.param_groups
             for param in group["params"]
         }
-        slots = {name: slot for name, slot in self.reader.slots().items() if size_of(slot.value())}
+        slots = {
+            name: slot
+            for name, slot in self.reader.slots().items()
+            if slot.trained.numel() and (slot.flat is None or slot.flat.value.numel())
+        }
         return OptimizerView(
             settings={
                 n: settings[id(s.trained)] for n, s in slots.items() if id(s.trained) in settings

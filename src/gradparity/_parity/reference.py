@@ -16,6 +16,7 @@ from gradparity._parity.arithmetic import Arithmetic, grad_dtype
 from gradparity._parity.passes import Replayer, in_reference
 from gradparity._parity.recipe import Optimization, Recipe, build_model, make_optimization
 from gradparity._randomness import RandomState, set_random_state
+from gradparity._shards.compat import cloned, is_plain, is_quantized
 from gradparity._shards.names import Names, matching
 from gradparity._shards.plain import PlainModel, borrowing, materialize
 from gradparity._shards.reader import ParamFacts
@@ -86,7 +87,11 @@ class Stepper:
             if name in with_gradient:
                 value = values.get(name)
                 dtype = grad_dtype(param) or (param if value is None else value).dtype
-                grad = torch.zeros_like(param, dtype=dtype, requires_grad=False)
+                grad = (
+                    torch.zeros_like(param, dtype=dtype, requires_grad=False)
+                    if not is_quantized(param)
+                    else torch.zeros(param.shape, dtype=dtype, device=param.device)
+                )
                 grad = grad if value is None else grad.copy_(value)
                 sparse = self.sparse.get(name)
                 param.grad = grad.to_sparse(sparse) if sparse else grad
@@ -122,7 +127,7 @@ class Stepper:
             for param, state in optimizer.state.items():
                 for key, value in state.items():
                     is_alike = isinstance(value, Tensor) and value.shape == param.shape
-                    if is_alike and key != "step" and value.is_floating_point():
+                    if is_alike and key != "step" and value.is_floating_point() and is_plain(value):
                         state[key] = value.to(dtype)
 
     def save_optimizers(self, deep: bool) -> "OptimizerState":
@@ -207,7 +212,11 @@ class OptimizerState:
 def _copied(entries: Any, deep: bool) -> Any:
     if not deep or not isinstance(entries, dict):
         return copy.copy(entries)
-    return {key: v if key == "params" else copy.deepcopy(v) for key, v in entries.items()}
+    return {key: v if key == "params" else _deep_copy(v) for key, v in entries.items()}
+
+
+def _deep_copy(value: Any) -> Any:
+    return cloned(value) if isinstance(value, Tensor) else copy.deepcopy(value)
 
 
 def _is_well_conditioned(optimizer: Any) -> bool:

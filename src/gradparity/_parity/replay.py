@@ -1,5 +1,6 @@
 """One step's forward and backward on the reference, in every variation that a stage asks for."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,6 +21,7 @@ from gradparity._wording import name_dtype
 LOSS = "(loss)"
 """The loss's key beside the gradients. A parameter may be called `loss`."""
 _REPEATS = 3
+_MISCOUNTS = {0: "is lost", 2: "is counted twice"}
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class StepReplay:
     arithmetic: Arithmetic
     ranks_with_loss: Sequence[int]
     ranks_compile: bool
+    earlier: Tensors
+    """The fingerprints of the gradients of the step before."""
     repeats_itself: bool = True
     keeps_dtype: bool = False
     """Whether all replays must compute in `arithmetic`'s dtype, since masks depend on it."""
@@ -149,6 +153,11 @@ class StepReplay:
             last = [replace(s, micro_batches=s.micro_batches[-1:]) for s in self.rank_starts]
             grads = {name: grad / count for name, grad in self.run(last).grads.items()}
             yield Mistake("not_accumulated", "it is the gradient of the last micro-batch", grads)
+            for index, (weight, fate) in itertools.product(range(count), _MISCOUNTS.items()):
+                weights = [weight if other == index else 1 for other in range(count)]
+                done = self.run([replace(start, weights=weights) for start in self.rank_starts])
+                detail = f"micro-batch {index} of {count} (from 0) {fate}"
+                yield Mistake("not_accumulated", detail, self.outputs(done))
         for training, mode in ((False, "eval"), (True, "train")):
             if any(own["training"] != training for own in self.rank_starts[0].attributes):
                 starts = [_in_mode(start, training) for start in self.reading.starts]
@@ -216,6 +225,7 @@ class StepReplay:
         return (
             self.reading.is_joined
             or layout.world_size > layout.dp_size
+            or layout.axes.get("ep", 1) > 1  # an expert gets the rows of all ranks at once
             or self.ranks_compile
             or (device.type == "cuda" and torch.backends.cudnn.benchmark)
         )
@@ -241,6 +251,7 @@ def replay_of(check: Check, state: State, events: Sequence[BackwardDone]) -> Ste
         arithmetic=replace(own, units=units_for(check, dtype, compiles)),
         ranks_with_loss=[rank for rank, event in enumerate(events) if event.loss is not None],
         ranks_compile=compiles,
+        earlier=state.fingerprints,
     )
 
 

@@ -29,7 +29,8 @@ def describe_check(check: Check, events: Sequence[SetupDone]) -> dict[str, str]:
     if overrides.loss_fn or overrides.forward_backward:
         loss += ", against the ranks' own"
     return {
-        "wrapper": " and ".join(wrappers) or ("DTensors alone" if sharded else "none of torch's"),
+        "wrapper": " and ".join(wrappers)
+        or ("tensor shards alone" if sharded else "none of torch's"),
         "parameters": parameters,
         "loss": loss,
         "reference": _describe_reference(check),

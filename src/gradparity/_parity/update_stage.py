@@ -308,7 +308,7 @@ class _Again:
     @contextmanager
     def _rewound(self) -> Iterator[None]:
         plain = self.stepper.plain
-        with self.stepper.aside(), restoring(plain.values()), plain.keeping_grads():
+        with self.stepper.aside(), restoring(plain.memory()), plain.keeping_grads():
             plain.load_params(self.update.before.seen_from(self.model_rank).tensors())
             plain.load_params(self.update.written)
             self.saved.restore()

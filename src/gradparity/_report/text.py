@@ -7,7 +7,7 @@ import statistics
 import textwrap
 from typing import TYPE_CHECKING
 
-from gradparity._diagnosis.advice import ADVICE
+from gradparity._diagnosis.advice import advice_for
 from gradparity._findings import Comparison, Exemption, Finding, Sharpness
 from gradparity._wording import counted, name_ranks, runs_of, some
 
@@ -60,7 +60,7 @@ def _failure_rows(report: Report) -> list[Row]:
         rows.append(("others", _others(others)))
     if report.origin is not None:
         rows.append(("origin", report.origin.detail))
-    rows.append(("try", ADVICE.get(first.cause, ADVICE["unknown"])))
+    rows.append(("try", advice_for(first.stage, first.cause)))
     return rows
 
 

@@ -5,6 +5,7 @@ Wrappers are recognised without importing the packages that define them.
 
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -133,7 +134,7 @@ def is_linear(partial: Any) -> bool:
     return partial.reduce_op in ("sum", "avg") and not hasattr(partial, "norm_type")
 
 
-def is_unquantized(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     local = tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
     return type(local) in (Tensor, nn.Parameter)
 
@@ -153,17 +154,54 @@ def plain_data(tensor: Tensor) -> Tensor:
 
 
 def _inside_subclass(tensor: Any) -> Tensor:
-    for attribute in tensor.__tensor_flatten__()[0]:
-        inner: Tensor = getattr(tensor, attribute)
-        if inner.shape == tensor.shape and inner.dtype == tensor.dtype:
-            return inner
-    values: Tensor = tensor.dequantize()
-    if type(values) is type(tensor):
-        raise TypeError(
-            f"Cannot read the values of a {type(tensor).__name__}. Return them as plain tensors "
-            "from Setup(read_params=...) or Setup(read_grads=...)."
-        )
-    return values
+    if (inner := _wrapped_values(tensor)) is not None:
+        return inner
+    values = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    # A quantized tensor offers its values in one of these two ways.
+    for read in (lambda: values.copy_(tensor), lambda: tensor.dequantize()):
+        with (
+            suppress(NotImplementedError, RuntimeError, TypeError, AssertionError),
+            torch.no_grad(),
+        ):
+            if type(result := read()) is Tensor:
+                return result
+    raise TypeError(
+        f"Cannot read the values of a {type(tensor).__name__}. Return them as plain tensors from "
+        "Setup(read_params=...) or Setup(read_grads=...)."
+    )
+
+
+def _wrapped_values(tensor: Any) -> Tensor | None:
+    """The values of a subclass that merely wraps them, as float8 training's weights do."""
+    inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return next((t for t in inner if t.shape == tensor.shape and t.dtype == tensor.dtype), None)
+
+
+def is_quantized(tensor: Tensor) -> bool:
+    """Whether `plain_data` gives a copy, so that writing to that changes nothing."""
+    return (
+        hasattr(tensor, "__tensor_flatten__")
+        and not is_dtensor(tensor)
+        and _wrapped_values(tensor) is None
+    )
+
+
+def memory_of(tensor: Any) -> list[Tensor]:
+    """The plain tensors that hold a tensor of any subclass."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [plain_data(tensor)]
+    return [t for name in tensor.__tensor_flatten__()[0] for t in memory_of(getattr(tensor, name))]
+
+
+def cloned(tensor: Any) -> Tensor:
+    """Also for a subclass that has no `clone`."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        copy: Tensor = tensor.detach().clone()
+        return copy
+    names, context = tensor.__tensor_flatten__()
+    inner = {name: cloned(getattr(tensor, name)) for name in names}
+    copy = type(tensor).__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
+    return copy
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from weakref import ref
 
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from gradparity._shards import compat
 from gradparity._wording import some
@@ -38,7 +39,11 @@ class Names:
         self._rename: Callable[[str], str] | None = None
         self._paths: dict[str, str] = {}
         self._plain_paths: set[str] = set()
-        for _, name, module in list(self.walk(plain)) if plain is not None else ():
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        """Of the plain model's parameters and buffers."""
+        for _, name, module in [] if plain is None else list(self.walk(plain)):
+            own = compat.own_parameters(module) | compat.own_buffers(module)
+            self.shapes |= {join(name, k): tuple(t.shape) for k, t in own.items() if not is_lazy(t)}
             self._known.setdefault(id(module), (ref(module), []))[1].append(name)
             self._plain_paths.add(name)
 

@@ -59,7 +59,7 @@ class PlainModel:
         return sums
 
     def values(self) -> dict[str, Tensor]:
-        """The parameters' own memory: writing to it changes the model."""
+        """The parameters' own memory: writing to it changes the model, unless they are quantized."""
         return {name: plain_data(param) for name, param in self.params.items()}
 
     def grads(self) -> dict[str, Tensor]:
@@ -90,9 +90,22 @@ class PlainModel:
         }
 
     def load_params(self, values: Mapping[str, Tensor]) -> None:
-        for name, own in self.values().items():
-            if name in values:
-                own.copy_(values[name])
+        for name, param in self.params.items():
+            if name in values and not compat.is_quantized(param):
+                plain_data(param).copy_(values[name])
+            elif name in values:
+                # Quantizing again may round at random, so it is done only if need be.
+                own = plain_data(param)
+                if not same_bits(own, values[name].to(own)):
+                    param.detach().copy_(values[name].to(own))
+
+    def memory(self) -> dict[str, Tensor]:
+        """Unlike `values`, this has the inner tensors of a quantized parameter."""
+        return {
+            f"{name} {index}": tensor
+            for name, param in self.params.items()
+            for index, tensor in enumerate(compat.memory_of(param))
+        }
 
     def load_buffers(self, values: Mapping[str, Tensor]) -> None:
         """A buffer that `values` lacks is left alone, unless it started as `None`."""
@@ -238,7 +251,7 @@ def borrowing(model: nn.Module, device: torch.device | None) -> Iterator[None]:
     generators = generator_states(model, Names())
     tensors = []
     for tensor in (*model.parameters(), *model.buffers()):
-        if compat.is_unquantized(tensor) and not tensor.is_meta:
+        if compat.is_plain(tensor) and not tensor.is_meta:
             # What moves to the device leaves its old memory as it is.
             values = tensor.detach().clone() if device in (None, tensor.device) else None
             traits = tensor.grad, tensor.requires_grad, dict(vars(tensor))

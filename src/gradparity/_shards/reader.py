@@ -2,15 +2,16 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gradparity._options import Setup
+from gradparity._options import Setup, Split
 from gradparity._shards import compat
-from gradparity._shards.names import Names, join
-from gradparity._shards.shard import Shard, Shards, place, shard_of
+from gradparity._shards.names import Names, join, matching
+from gradparity._shards.shard import Cut, Shard, Shards, as_part_of, place, shard_of
 
 
 @dataclass(frozen=True)
@@ -29,27 +30,31 @@ class Slot:
     identity: Hashable
     trained: Tensor
     flat: compat.FlatEntry | None = None
+    by_layout: Callable[[Shard], Shard] = lambda shard: shard
+    """Applies what `Setup(layouts=...)` says of it."""
 
     def value(self) -> Shard:
-        return shard_of(self.trained) if self.flat is None else _of_flat(self.flat.value, self.flat)
+        if self.flat is None:
+            return self.by_layout(shard_of(self.trained))
+        return self.by_layout(_of_flat(self.flat.value, self.flat))
 
     def grad(self) -> Shard:
         if self.flat is None:
-            return shard_of(self.trained.grad, like=self.trained)
-        return _of_flat(self.flat.grad, self.flat)
+            return self.by_layout(shard_of(self.trained.grad, like=self.trained))
+        return self.by_layout(_of_flat(self.flat.grad, self.flat))
 
     def alongside(self, tensor: Tensor) -> Shard | None:
         """Places a tensor that has one element for each of `trained`, such as a moment of Adam."""
-        if tensor.shape != self.trained.shape or not compat.is_unquantized(tensor):
+        if tensor.shape != self.trained.shape or not compat.is_plain(tensor):
             return None
         if self.flat is None:
-            return shard_of(tensor, like=self.trained)
+            return self.by_layout(shard_of(tensor, like=self.trained))
         data = compat.plain_data(tensor)
         if data.numel() != self.flat.value.numel():
             data = data[self.flat.local]
         elif self.flat.order and data.dim() > 1:
             data = data.permute(self.flat.order)
-        return _of_flat(data.flatten(), self.flat)
+        return self.by_layout(_of_flat(data.flatten(), self.flat))
 
 
 def _of_flat(data: Tensor | None, entry: compat.FlatEntry) -> Shard:
@@ -59,9 +64,10 @@ def _of_flat(data: Tensor | None, entry: compat.FlatEntry) -> Shard:
 class ModelReader:
     """Issues no collective and changes nothing in the model."""
 
-    def __init__(self, setup: Setup, names: Names) -> None:
+    def __init__(self, setup: Setup, names: Names, mesh: Any = None) -> None:
         self._setup = setup
         self._names = names
+        self._layouts = _read_layouts(setup.layouts, names, mesh)
         self._at_setup = dict(self._live_slots())
 
     def facts(self, optimized: Iterable[Tensor]) -> dict[str, ParamFacts]:
@@ -77,13 +83,13 @@ class ModelReader:
         }
 
     def params(self) -> Shards:
-        shards = {name: slot.value() for name, slot in self.slots().items()}
         if self._setup.read_params is None:
-            return shards
+            return {name: slot.value() for name, slot in self.slots().items()}
         given = self._ask(self._setup.read_params, "read_params")
         if given is None:
             raise TypeError("Setup(read_params=...) returned None; return the named tensors.")
-        return _overlay(shards, given)
+        # What it gave is not read again, since we may be unable to.
+        return _overlay({n: s.value() for n, s in self.slots().items() if n not in given}, given)
 
     def grads(self) -> Shards | None:
         """`None` if the set-up's own reader says that they cannot be seen."""
@@ -94,7 +100,7 @@ class ModelReader:
         return None if given is None else _overlay(shards, given)
 
     def buffers(self) -> Shards:
-        return {name: shard_of(buffer) for name, buffer in self._buffers()}
+        return {name: self._placed(name, buffer) for name, buffer in self._buffers()}
 
     def broadcast_buffers(self) -> dict[str, int]:
         """The buffers that DDP overwrites before a forward, and the rank that each comes from."""
@@ -111,6 +117,11 @@ class ModelReader:
             if compat.is_fsdp_unit(module):
                 units[name] = compat.input_dtype(module, is_root=not units)
         return units
+
+    def _placed(self, name: str, tensor: Tensor) -> Shard:
+        shard = shard_of(tensor)
+        is_whole = shard.shape == self._names.shapes.get(name)  # as a reader may have gathered it
+        return self._layouts[name](shard) if name in self._layouts and not is_whole else shard
 
     def _buffers(self) -> Iterator[tuple[str, Tensor]]:
         for _, prefix, module in self._names.walk(self._setup.model):
@@ -144,7 +155,13 @@ class ModelReader:
             own = compat.own_parameters(module)
             slots = {name: Slot(id(p), p) for name, p in own.items() if name != compat.FLAT_PARAM}
             for name, slot in (slots | managed.get(module, {})).items():
-                yield self._names.of_tensor(join(prefix, name)), slot
+                plain = self._names.of_tensor(join(prefix, name))
+                yield (
+                    plain,
+                    replace(slot, by_layout=self._layouts[plain])
+                    if plain in self._layouts
+                    else slot,
+                )
 
     def _ask(self, read: Callable[[Any], Any], field: str) -> dict[str, Shard] | None:
         given = read(self._setup.model)
@@ -159,9 +176,27 @@ class ModelReader:
                     f"Setup({field}=...) must map names to tensors, but {path!r} is a "
                     f"{type(tensor).__name__}. Convert it to its real values."
                 )
-            shards[self._names.of_path(path)] = shard_of(tensor)
+            name = self._names.of_path(path)
+            shards[name] = self._placed(name, tensor)
         return shards
 
 
 def _overlay(found: Shards, given: Shards) -> Shards:
     return {**{name: replace(shard, is_fallback=True) for name, shard in found.items()}, **given}
+
+
+def _read_layouts(
+    layouts: Mapping[str, Split], names: Names, mesh: Any
+) -> dict[str, Callable[[Shard], Shard]]:
+    found: dict[str, Callable[[Shard], Shard]] = {}
+    for pattern, split in layouts.items():
+        if isinstance(split.axis, str) and split.axis not in mesh.mesh_dim_names:
+            raise ValueError(f"{split} names no axis of the mesh, which has {mesh.mesh_dim_names}.")
+        group = mesh.get_group(split.axis) if isinstance(split.axis, str) else split.axis
+        cut = Cut(split.fused, group.size(), group.rank())
+        for name in matching("Setup(layouts=...)", pattern, names.shapes):
+            shape = names.shapes[name]
+            if not -len(shape) <= split.dim < len(shape) or shape[split.dim] % split.fused:
+                raise ValueError(f"{split} does not fit {name}, whose shape is {shape}.")
+            found[name] = partial(as_part_of, shape, dim=split.dim % len(shape), cut=cut)
+    return found

@@ -88,6 +88,37 @@ def place(local: Shard, spec: Any) -> Shard:
     return replace(placed, box=box, other_box=None if other == box else other)
 
 
+def as_part_of(shape: tuple[int, ...], local: Shard, dim: int, cut: Cut) -> Shard:
+    """Places a shard of a tensor that was itself cut by hand from one of `shape`.
+
+    `cut.factor` is the number of fused parts. Padding beyond the end of a part is dropped.
+    """
+    others = [size for d, size in enumerate(shape) if d != dim]
+    if [size for d, size in enumerate(local.shape) if d != dim] != others or len(
+        local.shape
+    ) != len(shape):
+        raise ValueError(f"A tensor of shape {local.shape} is no part of {shape} along dim {dim}.")
+    part, held = shape[dim] // cut.factor, max(local.shape[dim] // cut.factor, 1)
+    first = cut.position * max(held, -(-part // cut.size))  # the last rank's may be short
+    box = list(local.box or (((0, size),) for size in local.shape))
+    own = torch.cat([torch.arange(*run, device="cpu") for run in box[dim] or [(0, 0)]])
+    is_real = first + own % held < part
+    box[dim] = _as_runs((own // held * part + first + own % held)[is_real])
+    data = local.data
+    if data is not None and not is_real.all():
+        if local.span is not None:
+            raise ValueError("Setup(layouts=...) cannot drop padding from FSDP1's flat parameters.")
+        data = data.index_select(dim, is_real.nonzero().flatten().to(data.device))
+    return replace(local, data=data, shape=shape, box=tuple(box), other_box=None)
+
+
+def _as_runs(indices: Tensor) -> Runs:
+    if not len(indices):
+        return ()
+    breaks = ((indices.diff() != 1).nonzero().flatten() + 1).tolist()
+    return tuple((int(run[0]), int(run[-1]) + 1) for run in indices.tensor_split(breaks))
+
+
 def shard_runs(length: int, cuts: list[Cut], as_fsdp: bool = True) -> Runs:
     """The indices left after each cut, in mesh order."""
     runs: Runs = ((0, length),)

@@ -166,7 +166,7 @@ def _describe(name: str, full: FullTensor | None, expected: Tensor) -> _Seen:
     if shape != expected.shape:
         problem = (
             f"its shape is {shape} on the ranks and {tuple(expected.shape)} in the reference. "
-            "If it is a shard, return it as a DTensor from Setup(read_params=..., read_grads=...)"
+            "If it is a shard, say so with Setup(layouts=...)"
         )
     hashed = digest(*(replica.tensor for replica in full.replicas))
     return _Seen(name, hashed, len(full.replicas), full.unequal_replicas, problem)

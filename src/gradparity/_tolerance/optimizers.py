@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradparity._shards.compat import is_unquantized, plain_data
+from gradparity._shards.compat import is_plain, plain_data
 from gradparity._shards.reader import Slot
 from gradparity._shards.shard import Shard, size_of, take
 from gradparity._tolerance.compare import MARGIN, eps
@@ -197,7 +197,7 @@ def _places(
 ) -> Iterator[tuple[str, Shard, object]]:
     for key, shard in summary.fingerprints.items():
         own = state.get(key)
-        is_alike = isinstance(own, Tensor) and is_unquantized(own) and own.shape == shard.shape
+        is_alike = isinstance(own, Tensor) and is_plain(own) and own.shape == shard.shape
         if is_alike and size_of(shard) and eps(state[key].dtype) and shard.other_box is None:
             yield key, shard, (name, key, shard.box, shard.span)
 

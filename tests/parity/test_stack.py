@@ -1,0 +1,109 @@
+"""Plain shards, experts, scalers and quantized tensors, each with a faulty twin."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+import gradparity as gp
+from catalogue import by_hand, models
+from catalogue import parallel as p
+from catalogue.correct import FP16_LOSS
+from kit.checks import check_lm, check_mlp, compared, failure, verdict
+
+
+def test_a_fused_weight_in_plain_shards():
+    report = check_mlp(by_hand.gated_in_parallel, by_hand.Gated, mesh=p.TP)
+    assert report.checked["parameters"].startswith("2 of 2 sharded")
+
+
+def test_a_padded_vocabulary():
+    check = partial(
+        check_lm, builder=partial(nn.Embedding, models.WORDS, 8), loss_fn=models.squared, mesh=p.TP
+    )
+    assert compared(check(by_hand.padded_vocabulary), "update") == ["weight"]
+    assert verdict(failure(check, partial(by_hand.padded_vocabulary, masks=False)))[0] == "loss"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_stacked_local_experts(dtype):
+    def check(wrapper):
+        inputs = lambda step, rank: torch.randn(8, 16).to(dtype)  # noqa: E731
+        return check_mlp(wrapper, lambda: by_hand.Stacked().to(dtype), inputs, mesh={"ep": 2})
+
+    assert check(by_hand.experts_in_parallel).caveats == {}
+    first = failure(check, partial(by_hand.experts_in_parallel, divides=False)).findings[0]
+    assert first.cause == "scaled" and "the size of axis 'ep'" in first.detail
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("layouts", "message"),
+    [
+        ({"0.weight": gp.Split("tp", 0)}, "names no axis"),
+        ({"0.bias": gp.Split("dp", 1)}, "does not fit 0.bias"),
+        ({"nothing": gp.Split("dp", 0)}, "matches nothing"),
+        ({"0.weight": ("dp", 0)}, "must map name patterns"),
+    ],
+)
+def test_a_wrong_layout_is_named(layouts, message):
+    with pytest.raises(gp.WorkerError, match=message):
+        check_mlp(lambda model: gp.Setup(model, layouts=layouts))
+
+
+def test_a_scaler_unscales_before_the_shared_hook():
+    def wrap(model, ctx, **own):
+        return gp.Setup(DDP(model), scaler=torch.amp.GradScaler(ctx.device.type, 1024), **own)
+
+    check = partial(check_lm, loss_fn=FP16_LOSS, after_backward=p.clip)
+    assert compared(check(wrap), "after_backward")
+    report = failure(check, partial(wrap, after_backward=p.clip))
+    assert verdict(report)[::2] == ("after_backward", "scaled")
+    assert "unscale_" in str(report)
+
+
+def eight_bit_adam(params, **settings):
+    from torchao.optim import AdamW8bit
+
+    class Eager(AdamW8bit):
+        def step(self):
+            with torch.compiler.set_stance("force_eager"):
+                return super().step()
+
+    return Eager(params, **settings)
+
+
+def test_an_eight_bit_optimizer():
+    check = partial(check_mlp, builder=partial(models.mlp, 512), optim=eight_bit_adam)
+    assert check(fully_shard).worst.ratio < 1
+    own = partial(eight_bit_adam, betas=(0.8, 0.999))
+    report = failure(check, lambda model: gp.Setup(fully_shard(model), optimizer=own))
+    assert verdict(report)[::2] == ("update", "hyperparameter")
+
+
+class Adapted(nn.Linear):
+    def __init__(self):
+        from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import to_nf4
+
+        super().__init__(16, 64)
+        self.base = nn.Parameter(to_nf4(torch.randn(64, 16), 16, 4), requires_grad=False)
+
+    def forward(self, x):
+        from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import linear_nf4
+
+        return linear_nf4(x, self.base) + super().forward(x)
+
+
+def test_a_frozen_nf4_base():
+    def wrap(model, spoiled=False):
+        model.base.quantized_data[0] += spoiled
+        return fully_shard(model, ignored_params={model.base})
+
+    assert check_mlp(wrap, Adapted).worst.error == 0
+    assert verdict(failure(check_mlp, partial(wrap, spoiled=True), Adapted))[:2] == (
+        "setup",
+        "base",
+    )
