@@ -390,3 +390,13 @@ def each_rank_clips_by_its_own_dtensor_shards():
         torch._foreach_mul_(shards, 0.05 / torch.nn.utils.get_total_norm(shards))
 
     return on_mlp(lambda m: gp.Setup(p.fsdp2(m), after_backward=clip_shards), after_backward=p.clip)
+
+
+@faulty("accumulation and tokens", "grad", "not_zeroed")
+def gradients_of_the_step_before_are_kept():
+    def wrap(model):
+        optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+        optimizer.zero_grad = lambda: None
+        return gp.Setup(DDP(model), optimizer=optimizer)
+
+    return on_mlp(wrap)

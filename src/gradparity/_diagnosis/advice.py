@@ -95,8 +95,8 @@ ADVICE = {
         "gradients, including master copies and buffers of your own."
     ),
     "offset": (
-        "A constant changes no gradient, but misleads whoever reads the loss: look for a softmax's "
-        "sum that is reduced twice, or a term that is added without its gradient."
+        "A constant changes no gradient, but misleads whoever reads the loss: look for a "
+        "softmax's sum that is reduced twice, or a term that is added without its gradient."
     ),
     "local_norm": (
         "Each rank clipped by the norm of its own shards: take the norm over all ranks, as "

@@ -156,15 +156,15 @@ def plain_data(tensor: Tensor) -> Tensor:
 def _inside_subclass(tensor: Any) -> Tensor:
     if (inner := _wrapped_values(tensor)) is not None:
         return inner
-    values = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    # A quantized tensor offers its values in one of these two ways.
-    for read in (lambda: values.copy_(tensor), lambda: tensor.dequantize()):
-        with (
-            suppress(NotImplementedError, RuntimeError, TypeError, AssertionError),
-            torch.no_grad(),
-        ):
-            if type(result := read()) is Tensor:
-                return result
+    # A quantized tensor offers its values in one of these ways, and may raise anything in the rest.
+    for read in (
+        lambda: tensor.dequantize(),
+        lambda: tensor.to(tensor.dtype),
+        lambda: torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor),
+    ):
+        with suppress(Exception), torch.no_grad():
+            if type(values := read()) is Tensor:
+                return values
     raise TypeError(
         f"Cannot read the values of a {type(tensor).__name__}. Return them as plain tensors from "
         "Setup(read_params=...) or Setup(read_grads=...)."
@@ -193,15 +193,13 @@ def memory_of(tensor: Any) -> list[Tensor]:
     return [t for name in tensor.__tensor_flatten__()[0] for t in memory_of(getattr(tensor, name))]
 
 
-def cloned(tensor: Any) -> Tensor:
+def cloned(tensor: Any) -> Any:
     """Also for a subclass that has no `clone`."""
     if not hasattr(tensor, "__tensor_flatten__"):
-        copy: Tensor = tensor.detach().clone()
-        return copy
+        return tensor.detach().clone()
     names, context = tensor.__tensor_flatten__()
     inner = {name: cloned(getattr(tensor, name)) for name in names}
-    copy = type(tensor).__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
-    return copy
+    return type(tensor).__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ class PlainModel:
         return sums
 
     def values(self) -> dict[str, Tensor]:
-        """The parameters' own memory: writing to it changes the model, unless they are quantized."""
+        """The parameters' own memory, so writing to it changes any that are not quantized."""
         return {name: plain_data(param) for name, param in self.params.items()}
 
     def grads(self) -> dict[str, Tensor]:
