@@ -1,10 +1,14 @@
 """The one call."""
 
 import inspect
+import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import islice
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -15,8 +19,9 @@ from gradparity._launch.contract import Job
 from gradparity._launch.devices import callers_device, default_world_size, resolve_device
 from gradparity._launch.isolation import Isolation, keeping_environment
 from gradparity._launch.launcher import launch
+from gradparity._launch.pickling import Sources, dump_arguments
 from gradparity._listeners import announce
-from gradparity._mesh import make_layout, require_count
+from gradparity._mesh import Layout, make_layout, require_count
 from gradparity._options import Options, Precision, Reference, require_callable, reuses_ranks
 from gradparity._parity.batches import Feed
 from gradparity._parity.checker import run_check
@@ -24,9 +29,11 @@ from gradparity._parity.inputs import read_inputs
 from gradparity._parity.plan import Plan
 from gradparity._parity.readings import unjoinable
 from gradparity._parity.recipe import Recipe
+from gradparity._parity.restart import Checkpointing, Resumption, load_checkpoint, save_checkpoint
 from gradparity._randomness import derive_seed, seed_all
 from gradparity._record.monitor import CollectiveMonitor
 from gradparity._report.report import Report
+from gradparity._restart import Restart, as_restart
 
 
 def check_parity(
@@ -46,6 +53,7 @@ def check_parity(
     reference: Reference | None = None,
     precision: Precision | torch.dtype | None = None,
     probes: Iterable[str] = (),
+    restart: Restart | None = None,
     options: Options | None = None,
 ) -> Report:
     """Trains the wrapped model on real ranks, and checks each stage against the plain model.
@@ -68,6 +76,7 @@ def check_parity(
         reference: How the plain model is run.
         precision: Where the ranks may round more coarsely than the reference.
         probes: Any of `"sharding"`, `"collectives"` and `"memory"`, to be recorded in the report.
+        restart: Saves a checkpoint before one step, and goes on from it on new ranks.
         options: What is rarely touched.
 
     Raises:
@@ -88,14 +97,24 @@ def check_parity(
         world_size = default_world_size()
     layout = make_layout(world_size, mesh, options.data_axes)
     kind = resolve_device(device)
-    with keeping_environment():
+    restart = as_restart(restart, steps)
+    if restart is not None and isinstance(inputs, Iterator):  # It is read for each layout.
+        inputs = list(islice(inputs, steps))
+
+    seed, split = options.seed, options.split
+
+    def read_for(layout: Layout) -> Feed:
         own_device = callers_device(kind)
         with Isolation(own_device)():
-            seed_all(derive_seed(options.seed, "inputs"), own_device)
+            seed_all(derive_seed(seed, "inputs"), own_device)
             feed = read_inputs(
-                inputs, steps, layout.dp_size, accumulate, options.split, on_cpu=kind == "cpu"
+                inputs, steps, layout.dp_size, accumulate, split, on_cpu=kind == "cpu"
             )
         _require_joinable(feed, reference)
+        return feed
+
+    with keeping_environment(), _resumption(restart, layout, options, read_for) as resumption:
+        feed = read_for(layout)
         options = replace(options, split=None)  # It has done its work, so it need not pickle.
         plan = Plan(
             layout,
@@ -106,6 +125,7 @@ def check_parity(
             probes,
             options,
             in_place=default_world_size() is not None,
+            restart=resumption,
         )
         job = Job(
             layout,
@@ -116,7 +136,7 @@ def check_parity(
             notes_warnings=True,
             has_reference=True,
             # What an earlier check allocated for good, such as a workspace, would be missing.
-            reuses_ranks=reuses_ranks(options) and "memory" not in probes,
+            reuses_ranks=reuses_ranks(options) and "memory" not in probes and restart is None,
             ranks_only=("dist_wrapper",),
         )
         report = _launch(plan, job)
@@ -126,6 +146,37 @@ def check_parity(
     for name, text in report.caveats.items():
         warnings.warn(ParityWarning(name, text), stacklevel=2)
     return report
+
+
+@contextmanager
+def _resumption(
+    restart: Restart | None, layout: Layout, options: Options, read_for: Callable[[Layout], Feed]
+) -> Iterator[Resumption | None]:
+    __tracebackhide__ = True
+    if restart is None:
+        yield None
+        return
+    if default_world_size() is not None:
+        raise ValueError(
+            "A restart needs new ranks, but this process is in a process group. Call check_parity "
+            "from plain python or pytest, not under torchrun."
+        )
+    if restart.mesh is not None:
+        layout = make_layout(restart.world_size, restart.mesh, options.data_axes)
+    elif restart.world_size not in (None, layout.world_size):
+        if len(layout.axes) > 1:
+            raise ValueError("With a mesh of several axes, give the new one as Restart(mesh=...).")
+        layout = replace(layout, axes=dict.fromkeys(layout.axes, restart.world_size or 1))
+    save, load = restart.save or save_checkpoint, restart.load or load_checkpoint
+    for name, function in {"Restart(save=...)": save, "Restart(load=...)": load}.items():
+        require_signature(name, function, "model, ctx", "model")
+        dump_arguments({name: function}, Sources())
+    with tempfile.TemporaryDirectory(prefix="gradparity-") as folder:
+        saving, loading = (
+            Checkpointing(save, Path(folder), False),
+            Checkpointing(load, Path(folder), True),
+        )
+        yield Resumption(restart.after, layout, read_for(layout), saving, loading)
 
 
 def _launch(plan: Plan, job: Job) -> Report:

@@ -159,6 +159,7 @@ def test_a_patch_that_cannot_be_sent_is_named_in_the_report(load, monkeypatch):
     source = "import torch\ndef hook(): pass\ndef build(): return hook() or torch.nn.Linear(4, 4)"
     user, lock = load("hooked", source), threading.Lock()
     monkeypatch.setattr(user, "hook", lambda: lock.locked())
+    monkeypatch.setattr(user, "unread", [lambda: lock], raising=False)
     report = check_parity(user.build, DistributedDataParallel, torch.optim.AdamW, torch.randn(8, 4))
     assert "Not sent: hooked.hook. " in " ".join([*report.notes, *report.caveats.values()])
 

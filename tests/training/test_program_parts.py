@@ -181,6 +181,15 @@ def test_a_scaler_that_skips_an_update(fused):
     fails(scaled(True), "grad", "scaled", step=1)
 
 
+def test_a_scaler_hides_no_nan_of_the_ranks():
+    def step(model, optimizer, loss):
+        scaler = torch.amp.GradScaler(loss.device.type)
+        scaler.scale(loss * (float("nan") if is_split() else 1)).backward()
+        scaler.step(optimizer)
+
+    fails(program(step=step), "grad", "non_finite", step=0)
+
+
 def test_evaluation_between_updates_and_a_moving_average():
     def averaging(decay):
         kept = []
@@ -324,11 +333,11 @@ def test_dropout_in_attention_is_turned_off():
     assert "Dropout was turned off" in " ".join(passes(program(build)).notes)
 
 
-def test_batch_norm_is_a_caveat_that_hides_no_fault():
+def test_frozen_batch_norm_hides_no_fault():
     def build():
         return mlp(nn.BatchNorm1d(16), nn.GELU())
 
-    passes(program(build), caveats=["depends_on_split"])
+    assert "BatchNorm was frozen" in " ".join(passes(program(build)).notes)
     fails(program(build, loss=summed), "grad", "scaled")
 
 
@@ -349,6 +358,33 @@ class Tracker(nn.Module):
 def test_a_buffer():
     passes(program(lambda: mlp(Tracker(pools=True))))
     fails(program(lambda: mlp(Tracker(pools=False))), "buffer")
+
+
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.tensor(0))
+
+    def forward(self, x):
+        self.calls += 1
+        return x
+
+
+@pytest.mark.cpu_only
+def test_a_counter_of_forwards_is_a_caveat_that_hides_no_other_buffer():
+    def in_halves(model, batch):
+        parts = batch.chunk(dist.get_world_size())
+        return sum(reconstruct(model.module, part) for part in parts) / len(parts)
+
+    def averaged(model, optimizer, loss):
+        loss.backward()
+        for param in model.parameters():
+            dist.all_reduce(param.grad.div_(dist.get_world_size()))
+        optimizer.step()
+
+    parts = {"loss": in_halves, "step": averaged}
+    passes(program(lambda: mlp(Counter()), **parts), caveats=["depends_on_split"])
+    fails(program(lambda: mlp(Counter(), Tracker(pools=False)), **parts), "buffer")
 
 
 class Noise(nn.Module):

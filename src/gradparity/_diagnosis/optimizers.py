@@ -24,11 +24,13 @@ def with_optimizer_causes(
         ranks = tuple(sorted({rank for rank, _ in own}))
         by_optimizer = Finding("update", step, name, ranks, math.inf, 0.0, cause="unknown")
         first_rank = [difference for rank, difference in own if rank == ranks[0]]
-        if settings := [d for _, d in own if d.is_setting]:
+        # An optimizer that starts afresh has lost its learning rate too, which says less.
+        lost = [d for d in first_rank if not d.is_setting and (d.actual is None or d.key == "step")]
+        if not lost and (settings := [d for _, d in own if d.is_setting]):
             settings = list({d.key: d for d in reversed(settings)}.values())[::-1]
             found[name] = _by_settings(found.get(name), by_optimizer, settings)
         else:
-            found[name] = _by_state(found.get(name) or by_optimizer, first_rank)
+            found[name] = _by_state(found.get(name) or by_optimizer, lost or first_rank)
     return list(found.values())
 
 

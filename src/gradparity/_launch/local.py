@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import copy
 import os
 import socket
 import sys
@@ -61,6 +62,7 @@ from gradparity._launch.transport import (
     to_message,
     unpack,
 )
+from gradparity._mesh import Layout
 from gradparity._wording import name_ranks, some
 
 NOT_SENT = "Not sent"
@@ -123,6 +125,14 @@ class LocalLauncher:
             launcher.notes.append(placement.sharing_note())
         return launcher
 
+    def for_layout(self, layout: Layout) -> LocalLauncher:
+        """For other ranks of the same job. Its notes go into this one's."""
+        placement = place_ranks(layout.world_size, self.device, self.job.options.env)
+        if placement.shares_gpus and not self.placement.shares_gpus:
+            self.notes.append(placement.sharing_note())
+        job = replace(self.job, layout=layout, monitor=copy.copy(self.job.monitor))
+        return replace(self, job=job, placement=placement, _has_run=False)
+
     @property
     def arguments(self) -> Mapping[str, Any]:
         return self.job.arguments
@@ -163,7 +173,8 @@ class LocalLauncher:
             yield ranks
             # Before the ranks are stopped, upon which the fork server removes their folders.
             if not is_repeat:
-                self.notes += [*ranks.describe_missed(), *describe_warnings(folders.run)]
+                notes = [*ranks.describe_missed(), *describe_warnings(folders.run)]
+                self.notes += [note for note in notes if note not in self.notes]
         except BaseException as error:
             ranks.stop()
             if self._was_warm and isinstance(error, Exception):

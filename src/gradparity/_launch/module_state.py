@@ -25,7 +25,7 @@ from contextlib import suppress
 from importlib import import_module
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import PurePath
-from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -62,31 +62,64 @@ class ModuleState(NamedTuple):
     """Those of the other entries that a rank could not find by name, pickled."""
     unsent: list[Path]
     is_reachable: bool
+    used: set[str]
+    """The globals that are worth a note if they cannot be sent."""
 
 
 # The caller's side.
 
 
-def capture_modules(code: Iterable[object], sources: Sources) -> dict[str, bytes]:
+def capture_modules(code: Sequence[object], sources: Sources) -> dict[str, bytes]:
     """The pickled `ModuleState` of the user's modules, by name.
 
     Those that `code` does not lead to may still be imported inside a function. They go without
     their tensors, which could be a data set that this check has no use for.
     """
     reachable = {module.__name__ for module in reachable_modules(code)}
-    states = {}
+    entries = {}
     for name, module in sys.modules.copy().items():
         if type(module) is not ModuleType or not is_users(module) or module.__name__ != name:
             continue
         is_other_test_file = name not in reachable and "@pytest_ar" in vars(module)
         if not is_other_test_file:
-            states[name] = pickle.dumps(_capture(module, sources, name in reachable))
-    return states
+            entries[name] = list(_entries(module, (), module))
+    used = _names_used(code, (entry for own in entries.values() for entry in own))
+    return {
+        name: pickle.dumps(_capture(own, sources, name in reachable, used))
+        for name, own in entries.items()
+    }
 
 
-def _capture(module: ModuleType, sources: Sources, with_tensors: bool) -> ModuleState:
+def _names_used(code: Iterable[object], entries: Iterable[tuple[Path, Any]]) -> set[str]:
+    """The globals that `code` can come to. Only the note on what was not sent goes by this."""
+    under: dict[str, list[Any]] = {}
+    for path, value in entries:
+        under.setdefault(path[0], []).append(value)
+    used: set[str] = set()
+    pending = list(code)
+    while pending:
+        value = _function_of(pending.pop())
+        kind = type(value)
+        names: Iterable[str] = (value.__name__ if issubclass(kind, type) else kind.__name__,)
+        if kind is FunctionType:
+            pending += [value.__code__, *filter(None, [vars(value).get("__wrapped__")])]
+        elif kind is functools.partial:
+            pending += [value.func, *value.args, *value.keywords.values()]
+        elif kind is CodeType:
+            pending += [each for each in value.co_consts if type(each) is CodeType]
+            names = *value.co_names, *(each for each in value.co_consts if type(each) is str)
+        for name in set(names) - used:
+            used.add(name)
+            pending += under.get(name, ())
+    return used
+
+
+def _capture(
+    entries: Sequence[tuple[Path, Any]], sources: Sources, with_tensors: bool, used: set[str]
+) -> ModuleState:
     data, outlines, replacements, unsent = {}, {}, {}, []
-    for path, value in _entries(module, (), module):
+    used = used.intersection(path[0] for path, _ in entries)
+    for path, value in entries:
         if _is_data(value, stateful=with_tensors):
             data[path] = value
         elif not with_tensors and _is_data(value):
@@ -97,11 +130,11 @@ def _capture(module: ModuleType, sources: Sources, with_tensors: bool) -> Module
                 with suppress(Exception):  # The rank reports it, if its own differs.
                     replacements[path] = dumps(value, sources)
     try:
-        return ModuleState(dumps(data, sources), outlines, replacements, unsent, with_tensors)
+        return ModuleState(dumps(data, sources), outlines, replacements, unsent, with_tensors, used)
     except Exception:
         unsent += [path for path, value in data.items() if not _pickles(value, sources)]
     data = {path: value for path, value in data.items() if path not in unsent}
-    return ModuleState(dumps(data, sources), outlines, replacements, unsent, with_tensors)
+    return ModuleState(dumps(data, sources), outlines, replacements, unsent, with_tensors, used)
 
 
 def _entries(owner: Any, at: Path, home: ModuleType) -> Iterator[tuple[Path, Any]]:
@@ -126,11 +159,12 @@ def _members(owner: Any) -> list[tuple[Any, Any]]:
         return [(key, value) for key, value in dict.items(owner) if type(key) in (str, int)]
     members = list(_namespace(owner).items())
     if issubclass(kind, type | ModuleType):
-        # Python and pytest keep their own records here, but a special method may be patched.
+        # Python, pytest and Dynamo keep their own records here.
         return [
             (name, value)
             for name, value in members
-            if name.isidentifier() and (not name.startswith("__") or type(value) is FunctionType)
+            if name.isidentifier()
+            and (not name.startswith("__") or _is_special_method(name, value))
             if not name.startswith("__annotate") and not _is_inherited_step(owner, name, value)
         ]
     home = module_of(kind)
@@ -142,6 +176,10 @@ def _members(owner: Any) -> list[tuple[Any, Any]]:
         for name, value in members
         if not name.startswith("_") and _is_data(value, stateful=False)
     ]
+
+
+def _is_special_method(name: str, value: Any) -> bool:
+    return name.endswith("__") and type(value) is FunctionType
 
 
 def _is_inherited_step(owner: Any, name: str, value: Any) -> bool:
@@ -295,10 +333,11 @@ class ModuleAdopter:
         for path, outline in state.outlines.items():
             own = _find(module, path)
             if own is _ABSENT or _outline(own) != outline:
-                self.has_patched = True
                 replacement = _rebuild(outline, state.replacements.get(path))
                 if replacement is _ABSENT or not _put(module, path, replacement):
                     missed.append(path)
+                else:
+                    self.has_patched = True
         try:
             data: dict[Path, Any] = loads(state.data)
         except Exception:  # It holds an object of a class that cannot be had here.
@@ -311,7 +350,8 @@ class ModuleAdopter:
             missed += [path for path, is_sure in by_rank.items() if not is_sure]
         missed += [path for path, value in changed.items() if not _put(module, path, value)]
         for path in missed:
-            if not any(path[:length] in missed for length in range(1, len(path))):
+            is_within_another = any(path[:length] in missed for length in range(1, len(path)))
+            if path[0] in (*state.used, "*") and not is_within_another:
                 self.report(".".join(map(str, (module.__name__, *path))))
 
     def _set_by_rank(self, name: str, changed: Mapping[Path, Any]) -> dict[Path, bool]:

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import fields, replace
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
 
 from gradparity._diagnosis.origin import origin_from_traces, origin_without_ranks
 from gradparity._errors import WorkerError
 from gradparity._findings import Finding, Origin
 from gradparity._launch.contract import Launcher
 from gradparity._launch.isolation import Isolation
+from gradparity._launch.local import LocalLauncher
 from gradparity._parity import health, rank
 from gradparity._parity.arithmetic import perturb
 from gradparity._parity.backward_stage import Backward, PassMismatch, check_backward
@@ -23,9 +25,11 @@ from gradparity._parity.events import (
 )
 from gradparity._parity.hook_stages import FinalGrads, check_after_backward, check_after_step
 from gradparity._parity.inbox import Inbox, Recordings
+from gradparity._parity.passes import Draws
 from gradparity._parity.plan import Check, Plan, State
 from gradparity._parity.recipe import Recipe
 from gradparity._parity.reference import ReferenceModel, build_reference
+from gradparity._parity.restart import after_restart, check_restart, weights_digest
 from gradparity._parity.scorecard import Mismatch, Scorecard
 from gradparity._parity.setup_stage import check_setup
 from gradparity._parity.summary import describe_check, note_what_was_not_exercised
@@ -96,24 +100,31 @@ def run_check(plan: Plan, launcher: Launcher) -> Report:
         unwrapped = _before_set_up(plan, reference, card)
         recordings = Recordings(plan.layout, card)
         findings: list[Finding] = []
-        origin, checked = None, {}
+        origin, checked, has_restarted = None, {}, False
+        stop, save = (plan.restart.after, plan.restart.save) if plan.restart else (steps, None)
         try:
             with (
-                launcher.start(rank.train, _work(plan, steps)) as ranks,
+                launcher.start(rank.train, _work(plan, stop, save=save)) as ranks,
                 Progress(steps) as progress,
             ):
-                inbox = Inbox(ranks, recordings, isolated, last_step=steps - 1)
+                inbox = Inbox(ranks, recordings, isolated, last_step=stop - 1)
                 with inbox.receive(SetupDone) as events:
                     check = _after_set_up(unwrapped, events)
                     checked = describe_check(check, events)
                     state = check_setup(check, events)
                 updates = _update_check(check)
-                for step in range(steps):
+                past = _Past()
+                for step in range(stop):
                     progress.show(step)
+                    past.remember(check, step, state)
                     state = check_step(check, updates, state, inbox)
                 ranks.finish()
+            if has_restarted := plan.restart is not None:
+                past.remember(check, stop, state)
+                _resume(check, updates, state, past, inbox, launcher)
         except PassMismatch as mismatch:
-            findings, origin = mismatch.findings, _origin(mismatch, launcher, isolated)
+            findings = mismatch.findings
+            origin = None if has_restarted else _origin(mismatch, launcher, isolated)
         except Mismatch as mismatch:
             findings = mismatch.findings
         else:
@@ -126,7 +137,7 @@ def run_check(plan: Plan, launcher: Launcher) -> Report:
             filter(None, [" or ".join(card.readings), checked["reference"]])
         )
     return Report(
-        findings=findings,
+        findings=after_restart(findings) if has_restarted else findings,
         comparisons=card.comparisons,
         losses=card.losses,
         reference_losses=card.reference_losses,
@@ -146,10 +157,74 @@ def run_check(plan: Plan, launcher: Launcher) -> Report:
     )
 
 
-def _work(plan: Plan, steps: int) -> list[rank.RankWork]:
+@dataclass
+class _Past:
+    """What shows that restarted ranks have gone back to an earlier step."""
+
+    digests: dict[int, str] = field(default_factory=dict)
+    first_draws: Sequence[Draws] = ()
+
+    def remember(self, check: Check, step: int, state: State) -> None:
+        if check.plan.restart is not None:
+            self.digests[step] = weights_digest(
+                state.params.tensors(), check.reference.plain.params
+            )
+            self.first_draws = self.first_draws or state.draws
+
+
+def _resume(
+    check: Check, updates: UpdateCheck, state: State, past: _Past, inbox: Inbox, launcher: Launcher
+) -> None:
+    """Takes new ranks through the rest of the steps. The reference goes on as it is."""
+    restart, plain, card = check.plan.restart, check.reference.plain, check.card
+    assert restart is not None and isinstance(launcher, LocalLauncher)
+    transient, old = (
+        plain.transient_buffers(),
+        zip(state.params.by_rank.values(), state.buffers, strict=True),
+    )
+    before = check.gathered(
+        {n: s for n, s in {**p, **b}.items() if n not in transient} for p, b in old
+    )
+    plan, steps = (
+        replace(check.plan, layout=restart.layout, feed=restart.feed),
+        len(restart.feed.steps),
+    )
+    check = replace(check, plan=plan)
+    updates.layout = inbox.recordings.layout = plan.layout
+    inbox.recordings.start_over()
+    work = _work(plan, steps, first_step=restart.after, load=restart.load)
+    with launcher.for_layout(plan.layout).start(rank.train, work) as ranks:
+        inbox = replace(inbox, ranks=ranks, last_step=steps - 1)
+        with inbox.receive(SetupDone) as events:
+            check = _after_set_up(check, events)
+            after = check.gathered({**event.params, **event.buffers} for event in events)
+            check_restart(
+                card,
+                restart.after,
+                before,
+                after,
+                plan.layout,
+                plain.params,
+                past.digests,
+                plain.params,
+            )
+            state = replace(
+                state,
+                params=check.gathered(event.params for event in events),
+                buffers=[event.buffers for event in events],
+                attributes=[state.attributes[0]] * plan.layout.dp_size,
+                draws=past.first_draws,
+            )
+        for _ in range(restart.after, steps):
+            state = check_step(check, updates, state, inbox)
+        ranks.finish()
+
+
+def _work(plan: Plan, steps: int, **restart: Any) -> list[rank.RankWork]:
     by_dp_rank = zip(*(step.by_rank for step in plan.feed.steps[:steps]), strict=True)
     works = [
-        rank.RankWork(batches, plan.options, plan.probes, plan.in_place) for batches in by_dp_rank
+        rank.RankWork(batches, plan.options, plan.probes, plan.in_place, **restart)
+        for batches in by_dp_rank
     ]
     return [works[plan.layout.dp_rank(r)] for r in range(plan.layout.world_size)]
 

@@ -15,6 +15,7 @@ from gradparity._parity.batches import Feed
 from gradparity._parity.events import Overrides
 from gradparity._parity.passes import Draws
 from gradparity._parity.reference import ReferenceModel
+from gradparity._parity.restart import Resumption
 from gradparity._parity.scorecard import Scorecard
 from gradparity._shards.assemble import Gathered
 from gradparity._shards.plain import Attributes
@@ -34,6 +35,7 @@ class Plan:
     options: Options
     in_place: bool = False
     """Whether the ranks are the caller's own processes."""
+    restart: Resumption | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

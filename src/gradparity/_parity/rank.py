@@ -33,6 +33,7 @@ from gradparity._parity.recipe import (
     make_optimization,
     share_of,
 )
+from gradparity._parity.restart import Checkpointing
 from gradparity._randomness import derive_seed, random_state, seed_all
 from gradparity._record.probes import RankProbes
 from gradparity._shards.compat import plain_data
@@ -50,14 +51,21 @@ class RankWork:
     options: Options
     probes: tuple[str, ...] = ()
     in_place: bool = False
+    first_step: int = 0
+    load: Checkpointing | None = None
+    save: Checkpointing | None = None
 
 
 def train(ctx: Context, arguments: Mapping[str, Any], work: RankWork, emit: Emit) -> None:
     with ExitStack() as stack:
         rank = _set_up(ctx, Recipe(**arguments), work, stack)
+        if work.load is not None:
+            work.load.run(rank.setup.model, rank.optimization, replace(ctx, step=work.first_step))
         emit(rank.describe())
-        for step in range(len(work.batches)):
+        for step in range(work.first_step, len(work.batches)):
             rank.run_step(step, emit)
+        if work.save is not None:
+            work.save.run(rank.setup.model, rank.optimization, replace(ctx, step=len(work.batches)))
 
 
 def trace(ctx: Context, arguments: Mapping[str, Any], work: RankWork, emit: Emit) -> None:

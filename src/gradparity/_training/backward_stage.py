@@ -211,7 +211,16 @@ def _overflows(check: ProgramCheck, events: Sequence[BeforeUpdate], own: OwnBack
     names = own.backward.grads
     if card.exempt("overflow", "grad", step, names, evidence=bool(skipping) and own.overflowed):
         return True
-    # A smaller batch has larger gradients for each row, and so overflows at another scale.
+    # In float16, a smaller batch has larger gradients for each row, and overflows at another scale.
+    has_float16 = torch.float16 in (own.coarsest, check.precision.compute, check.precision.reduce)
+    is_broken = [
+        not math.isfinite(b.loss or 0.0) for b in (*(e.backward for e in events), own.backward)
+    ]
+    if skipping and (not has_float16 or any(is_broken[:-1]) > is_broken[-1]):
+        detail = (
+            "the ranks' gradients are not finite and the reference's are, which no scale explains"
+        )
+        raise mismatch("grad", step, "overflow", skipping, "non_finite", detail)
     detail = "the GradScaler found an overflow on one side only"
     kind, name = ("skipped_update", "skipped_steps") if skipping else ("unseen_gradients",) * 2
     if card.exempt(

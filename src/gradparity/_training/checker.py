@@ -20,6 +20,7 @@ from gradparity._launch.local import LocalLauncher
 from gradparity._parity import health
 from gradparity._parity.arithmetic import rounding_unit
 from gradparity._parity.inbox import Recordings
+from gradparity._parity.restart import after_restart
 from gradparity._parity.scorecard import Mismatch, Scorecard
 from gradparity._record.monitor import CollectiveMonitor
 from gradparity._report.progress import Progress
@@ -39,7 +40,7 @@ from gradparity._training.events import (
 )
 from gradparity._training.ranks import run_ranks
 from gradparity._training.reference import run_reference
-from gradparity._training.restart_stage import after_restart, restart_if_due
+from gradparity._training.restart_stage import restart_if_due
 from gradparity._training.result_stage import REFERENCE, check_end, ended_early
 from gradparity._training.runs import start_run
 from gradparity._training.setup_stage import (
@@ -261,10 +262,9 @@ def _remark_on_what_was_turned_off(card: Scorecard, events: Sequence[BeforeUpdat
                 "The ranks' generators are in the same state, so they would draw the same masks."
             )
     if any(event.freezes_norms for event in events):
-        card.caveat(
-            "depends_on_split",
-            "BatchNorm normalises by each rank's own batch, so one process would get another "
-            "result. It was frozen on both sides for this check. SyncBatchNorm has no such effect.",
+        card.note(
+            "BatchNorm was frozen on both sides, since it normalises by each rank's own batch. Its "
+            "running statistics were not checked."
         )
 
 

@@ -1,0 +1,93 @@
+"""`check_parity` across a restart."""
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+import gradparity as gp
+from kit.programs import mlp, rows
+
+
+def adam_with_a_schedule(params):
+    optimizer = torch.optim.Adam(params, 0.01)
+    return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+
+
+def check(restart, wrapper=DistributedDataParallel, build=mlp, **more):
+    batches = (rows(step) for step in range(4))
+    return gp.check_parity(
+        build, wrapper, adam_with_a_schedule, batches, 4, restart=restart, **more
+    )
+
+
+def test_a_distributed_checkpoint_goes_onto_another_mesh():
+    def parallelize(model, ctx):
+        if "tp" in ctx.mesh.mesh_dim_names:
+            parallelize_module(
+                model, ctx.mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()}
+            )
+        return fully_shard(model, mesh=ctx.mesh["dp"])
+
+    report = check(gp.Restart(after=2, mesh={"dp": 2, "tp": 2}), parallelize)
+    assert ("restart", 2) in {(each.stage, each.step) for each in report.comparisons}
+    assert len(report.losses) == 4 and not report.caveats
+
+
+def with_state():
+    return mlp(nn.BatchNorm1d(16), nn.GELU(), nn.Dropout())
+
+
+def test_buffers_that_differ_by_rank_and_dropout_on_fewer_ranks():
+    report = check(gp.Restart(after=1, world_size=2), build=with_state, world_size=4)
+    assert not report.caveats
+    assert "1.running_mean" in {each.name for each in report.comparisons if each.stage == "restart"}
+
+
+def own_checkpoint(loses):
+    def parts(model, ctx):
+        found = {"weights": model, "state": ctx.optimizer, "schedule": ctx.scheduler}
+        return {name: part for name, part in found.items() if name != loses}
+
+    def save(model, ctx):
+        states = {name: part.state_dict() for name, part in parts(model, ctx).items()}
+        torch.save(states, ctx.folder / f"{ctx.rank}.pt")
+
+    def load(model, ctx):
+        for name, part in parts(model, ctx).items():
+            part.load_state_dict(torch.load(ctx.folder / f"{ctx.rank}.pt")[name])
+
+    return gp.Restart(after=2, save=save, load=load)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("loses", "words"),
+    [
+        ("weights", "weights are the initial ones"),
+        ("state", "state was lost"),
+        ("schedule", "schedule was lost"),
+    ],
+)
+def test_the_message_says_what_was_lost(loses, words):
+    with pytest.raises(gp.ParityError) as caught:
+        check(own_checkpoint(loses))
+    assert words in caught.value.report.findings[0].detail
+
+
+@pytest.mark.cpu_only
+def test_masks_that_start_over_are_a_caveat():
+    with pytest.warns(gp.ParityWarning, match="repeated_randomness"):
+        check(own_checkpoint(None), build=lambda: mlp(nn.Dropout()))
+
+
+@pytest.mark.cpu_only
+def test_wrong_restarts():
+    with pytest.raises(ValueError, match="at least 5"):
+        check(gp.Restart(after=4))
+    with pytest.raises(ValueError, match=r"Restart\(mesh="):
+        check(gp.Restart(after=1, world_size=2), mesh={"dp": 2, "tp": 2})
+    with pytest.raises(TypeError, match="save and load together"):
+        gp.Restart(after=1, save=print)
