@@ -384,3 +384,17 @@ def test_a_flipped_unit_leaves_the_tolerance_of_the_rest_tight():
     assert "0.weight" in exempted(report, "flipped_unit")
     others = [c for c in report.comparisons if c.stage == "grad" and c.name.startswith("2.")]
     assert max(c.tolerance for c in others) < 1e-4
+
+
+def test_the_joined_batch_is_no_excuse_for_ranks_that_are_further_from_it():
+    """In bfloat16, its noise in such a net is as large as the gradients."""
+
+    def builder():
+        blocks = ((nn.Linear(16, 16), nn.BatchNorm1d(16), nn.ReLU()) for _ in range(24))
+        return nn.Sequential(*(layer for block in blocks for layer in block)).bfloat16()
+
+    def inputs(step, rank):
+        return torch.randn(8, 16).bfloat16()
+
+    arguments = on_mlp(spoiling(ddp, "3.weight", times(2)), builder, inputs, steps=1)
+    assert verdict(failure(gp.check_parity, **arguments)) == ("grad", "3.weight", "scaled")

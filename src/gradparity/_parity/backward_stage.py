@@ -199,8 +199,10 @@ def _best_attempt(
         if own > first_bound(torch.float32):
             for reading in question.other_readings():
                 replay = replace(per_rank, reading=reading)
-                if (done := replay.try_run()) is not None:
-                    candidates.append((distance(replay, done), replay))
+                done = replay.try_run()
+                # Its noise may be far larger, and must not excuse ranks that are further from it.
+                if done is not None and (other := distance(replay, done)) < own:
+                    candidates.append((other, replay))
     best = None
     for _, replay in sorted(candidates, key=lambda pair: pair[0]) or [(0.0, per_rank)]:
         tried = attempt(replay)
