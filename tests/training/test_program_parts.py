@@ -89,6 +89,15 @@ def test_set_ups(name):
     ).factor == pytest.approx(2, 0.02)
 
 
+def test_dropout_under_checkpointing_does_not_break_a_compiled_graph():
+    def wrap(model):
+        model.compile(backend="eager", fullgraph=True)
+        return DDP(model)
+
+    report = passes(program(lambda: Checkpointed(*mlp(nn.Dropout())), wrap))
+    assert "Dropout was turned off" in " ".join(report.notes)
+
+
 def test_autocast():
     passes(program(loss=in_bfloat16(reconstruct)))
     fails(program(loss=in_bfloat16(summed)), "grad", "scaled")

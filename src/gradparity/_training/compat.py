@@ -173,11 +173,16 @@ class Dropout:
         # Not named like the originals, under which a compiled graph could call or cache them.
         attention = F.scaled_dot_product_attention
 
+        @torch.compiler.assume_constant_result  # It runs during tracing, outside the graph.
+        def note_use() -> bool:
+            cls.was_used = True
+            return True
+
         def no_dropout(
             input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
         ) -> Tensor:
             if training and p:
-                cls.was_used = True
+                note_use()
             return input
 
         def attention_without_dropout(*args: Any, **kwargs: Any) -> Tensor:
@@ -186,7 +191,7 @@ class Dropout:
                 kwargs["dropout_p"] = args[at]
                 kwargs.update(zip(["is_causal"], args[at + 1 :], strict=False))
             if kwargs.pop("dropout_p", 0.0):
-                cls.was_used = True
+                note_use()
             return attention(*args[:at], **kwargs)
 
         # TorchScript cannot compile it. With the original, the check refuses and says why.
