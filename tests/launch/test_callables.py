@@ -164,6 +164,14 @@ def test_a_patch_that_cannot_be_sent_is_named_in_the_report(load, monkeypatch):
     assert "Not sent: hooked.hook. " in " ".join([*report.notes, *report.caveats.values()])
 
 
+def test_ranks_import_only_the_submodules_that_they_need(tmp_path, import_from_tmp):
+    source = "import sys\ndef ask(_): return 'bundle.heavy' in sys.modules"
+    for name, text in {"__init__": "", "heavy": "", "light": source}.items():
+        os.utime(write(tmp_path / "bundle" / f"{name}.py", text), (0, 0))
+    import_from_tmp("bundle.heavy")
+    assert run_on_ranks(import_from_tmp("bundle.light").ask) == [False, False]
+
+
 @pytest.mark.filterwarnings("error:Not sent")
 def test_what_torch_does_to_an_optimizers_class_is_no_patch(load):
     source = """

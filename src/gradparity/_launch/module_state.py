@@ -141,6 +141,8 @@ def _entries(owner: Any, at: Path, home: ModuleType) -> Iterator[tuple[Path, Any
     """Parents come before their members."""
     for key, value in _members(owner):
         path, kind = (*at, key), type(value)
+        if kind is ModuleType and value.__name__ == f"{home.__name__}.{key}":
+            continue  # A package's submodule, which a rank imports only if it needs it.
         yield path, value
         if issubclass(kind, type):
             is_defined_here = (value.__module__, value.__name__) == (home.__name__, key)
