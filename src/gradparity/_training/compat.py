@@ -173,10 +173,11 @@ class Dropout:
         # Not named like the originals, under which a compiled graph could call or cache them.
         attention = F.scaled_dot_product_attention
 
-        @torch.compiler.assume_constant_result  # It runs during tracing, outside the graph.
         def note_use() -> bool:
             cls.was_used = True
             return True
+
+        torch.compiler.assume_constant_result(note_use)  # Run while tracing, and not in the graph.
 
         def no_dropout(
             input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
