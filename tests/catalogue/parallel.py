@@ -161,10 +161,10 @@ def with_scaler(loss_fn, wrapper=DDP, init_scale=2.0**10, after_backward=None):
     return wrap
 
 
-def float8(model, all_gather=False):
+def float8(model, all_gather=False, device=None):
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
-    emulate = not next(model.parameters()).is_cuda
+    emulate = (device or next(model.parameters()).device).type != "cuda"
     config = Float8LinearConfig(emulate=emulate, enable_fsdp_float8_all_gather=all_gather)
     return convert_to_float8_training(model, config=config)
 

@@ -386,8 +386,8 @@ def test_a_flipped_unit_leaves_the_tolerance_of_the_rest_tight():
     assert max(c.tolerance for c in others) < 1e-4
 
 
-def test_the_joined_batch_is_no_excuse_for_ranks_that_are_further_from_it():
-    """In bfloat16, its noise in such a net is as large as the gradients."""
+def test_a_doubled_gradient_shows_in_a_net_that_any_perturbation_upsets():
+    """Both the joined batch and perturbed weights give noise as large as the gradients."""
 
     def builder():
         blocks = ((nn.Linear(16, 16), nn.BatchNorm1d(16), nn.ReLU()) for _ in range(24))

@@ -62,7 +62,7 @@ def vectors(step, rank):
 
 
 def float8_fsdp2(model, ctx, *, all_gather=True, units=Block, **options):
-    model = float8(model, all_gather)
+    model = float8(model, all_gather, ctx.device)
     options.setdefault("mesh", ctx.mesh)
     for unit in [module for module in model.modules() if isinstance(module, units)]:
         fully_shard(unit, **options)

@@ -87,8 +87,8 @@ ADVICE = {
         "match, such as those with DDP's 'module.' prefix, and check which checkpoint is read."
     ),
     "permuted": (
-        "The parts are in the wrong order: check how fused weights are cut (query, key and value each "
-        "apart), and the order in which shards or heads are joined."
+        "The parts are in the wrong order: check how fused weights are cut (query, key and value "
+        "each apart), and the order in which shards or heads are joined."
     ),
     "not_zeroed": (
         "The last step's gradient was still there: call zero_grad on everything that holds "

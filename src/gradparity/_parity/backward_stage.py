@@ -29,6 +29,11 @@ from gradparity._tolerance.noise import Noise
 from gradparity._tolerance.values import ValueTolerance
 
 
+# Means over micro-batches are taken in float64 on both sides, but in another order.
+_SAME_SUM = 1e-12
+_BLUNT = 0.25
+
+
 class PassMismatch(Mismatch):
     """A wrong loss or gradient. `replay` can trace the pass, to find where it starts."""
 
@@ -238,7 +243,35 @@ def _attempt(
     if actual is not None:
         rule = ValueTolerance(noise, replay.coarsest_eps, check.tolerances, replay.computed_eps)
         grad_results = compare(actual, expected, rule)
+        if _has_same_forward(replay, done, losses):
+            grad_results = _sharpened(grad_results, actual, rule, replay)
     return _Attempt(replay, done, expected, loss_results, grad_results)
+
+
+def _has_same_forward(replay: StepReplay, done: Pass, losses: Mapping[int, float]) -> bool:
+    if replay.runs_other_kernels or replay.check.plan.precision.compute is not None:
+        return False
+    dp_rank = replay.check.layout.dp_rank
+    same = [
+        math.isclose(done.ends[dp_rank(r)].loss, own, rel_tol=_SAME_SUM)
+        for r, own in losses.items()
+    ]
+    return bool(same) and all(same) and eps(done.ends[0].loss_dtype) <= eps(torch.float32)
+
+
+def _sharpened(
+    results: Sequence[Result], actual: Gathered, rule: ValueTolerance, replay: StepReplay
+) -> list[Result]:
+    """In half precision, perturbed weights can make a deep net all noise where no noise is."""
+    blunt = {
+        result.name: rule.noise.expected[result.name]
+        for result in results
+        if result.passed and result.verdict.exemption in ("", "all_noise")
+        if (result.verdict.resolution or 0) >= _BLUNT
+    }
+    noise = Noise(blunt, replay.backward_replays())
+    again = {result.name: result for result in compare(actual, blunt, replace(rule, noise=noise))}
+    return [again.get(result.name, result) for result in results]
 
 
 def with_zeros(

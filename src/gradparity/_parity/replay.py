@@ -1,6 +1,7 @@
 """One step's forward and backward on the reference, in every variation that a stage asks for."""
 
 import itertools
+import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -21,6 +22,7 @@ from gradparity._wording import name_dtype
 LOSS = "(loss)"
 """The loss's key beside the gradients. A parameter may be called `loss`."""
 _REPEATS = 3
+_RESCALING = (0.05, 0.45)
 _MISCOUNTS = {0: "is lost", 2: "is counted twice"}
 
 
@@ -82,6 +84,20 @@ class StepReplay:
             modelled=lambda: map(self.outputs, self.modelled()),
             unit=max(self.unit, rounding_unit(*self._param_dtypes())),
         )
+
+    def backward_replays(self) -> Replays:
+        """For ranks whose forward is the reference's to the bit, so that only backward has noise.
+
+        Another loss scale changes every rounding in backward, and none in forward.
+        """
+
+        def rescaled(perturbation: Perturbation) -> Tensors:
+            # Not a power of two, and below 1 so that nothing overflows.
+            factor = 1 - random.Random(repr(perturbation)).uniform(*_RESCALING)
+            starts = [replace(s, grad_scale=s.grad_scale * factor) for s in self.reading.starts]
+            return self.outputs(self.as_declared(starts, perturbation))
+
+        return replace(self.replays(), perturbed=rescaled, unit=rounding_unit(self.own_dtype))
 
     def perturbed(self, perturbation: Perturbation, starts: Sequence[Start] = ()) -> Pass:
         values = self.check.reference.plain.values()
