@@ -140,11 +140,17 @@ def check_parity(
             ranks_only=("dist_wrapper",),
         )
         report = _launch(plan, job)
+    return deliver(report)
+
+
+def deliver(report: Report) -> Report:
+    """Raises a failure, and warns of each caveat at the line that called the check."""
+    __tracebackhide__ = True
     announce(report)
     if not report.passed:
         raise ParityError(report)
     for name, text in report.caveats.items():
-        warnings.warn(ParityWarning(name, text), stacklevel=2)
+        warnings.warn(ParityWarning(name, text), stacklevel=3)
     return report
 
 

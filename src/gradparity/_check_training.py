@@ -6,18 +6,16 @@ import dataclasses
 import os
 import runpy
 import sys
-import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from gradparity._check import as_instance, as_precision, as_probes, require_signature
-from gradparity._errors import HealthCheckError, ParityError, ParityWarning, WorkerError
+from gradparity._check import as_instance, as_precision, as_probes, deliver, require_signature
+from gradparity._errors import HealthCheckError, WorkerError
 from gradparity._launch.devices import default_world_size, resolve_device
 from gradparity._launch.isolation import keeping_environment
-from gradparity._listeners import announce
 from gradparity._mesh import require_count
 from gradparity._options import Options, Precision
 from gradparity._report.report import Report
@@ -96,12 +94,7 @@ def check_training(
     except (HealthCheckError, WorkerError) as error:
         # These say all there is to say. Our own frames would only bury the user's line.
         raise error.with_traceback(None) from None
-    announce(report)
-    if not report.passed:
-        raise ParityError(report)
-    for name, text in report.caveats.items():
-        warnings.warn(ParityWarning(name, text), stacklevel=2)
-    return report
+    return deliver(report)
 
 
 def run_script(path: str | os.PathLike[str], *args: object) -> None:
