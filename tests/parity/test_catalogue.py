@@ -28,4 +28,5 @@ def test_fault_is_caught_with_its_cause(name):
 
 @pytest.mark.cpu_only
 def test_every_cause_has_a_fault_and_advice():
-    assert {entry.cause for entry in FAULTY.values()} == set(ADVICE)
+    of_programs = {"duplicated_data", "other_data", "not_restored"}  # fire in tests/training
+    assert {entry.cause for entry in FAULTY.values()} | of_programs == set(ADVICE)

@@ -28,7 +28,6 @@ from gradparity._tolerance.distance import fingerprint, gap
 from gradparity._tolerance.noise import Noise
 from gradparity._tolerance.values import ValueTolerance
 
-
 # Means over micro-batches are taken in float64 on both sides, but in another order.
 _SAME_SUM = 1e-12
 _BLUNT = 0.25
