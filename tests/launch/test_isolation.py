@@ -11,7 +11,7 @@ import torch._inductor.config
 from torch.nn.parallel import DistributedDataParallel
 
 from gradparity import check_parity, run_on_ranks
-from gradparity._launch.compat import read_flags
+from gradparity._launch.compat import read_flags, settle_attention_order
 from gradparity._launch.isolation import Isolation
 
 
@@ -43,7 +43,8 @@ def test_what_the_builder_switches_holds_for_the_reference_and_not_for_the_calle
 
     monkeypatch.setenv("REMOVED_BY_THE_BUILDER", "1")
     if torch.cuda.is_available():
-        torch.cuda.init()
+        # torch itself reorders its attention kernels once in a process.
+        settle_attention_order(torch.device("cuda", torch.cuda.current_device()))
     before = state()
     check(build, loss_fn=loss_fn)
     assert state() == before

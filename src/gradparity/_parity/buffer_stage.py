@@ -54,10 +54,13 @@ def check_buffers(
         n for n in differing if n in start and all(_is(e.get(n), start[n]) for e in expected)
     }
     varying = [name for name in differing if name not in constant]
-    must_agree = check.replicated_buffers | constant | _remark_on_differing(check, buffers, varying)
+    must_agree = check.replicated_buffers | _remark_on_differing(check, buffers, varying)
+    rounds = [(dp_rank, must_agree) for dp_rank in dp_ranks]
+    if constant:  # last, so that a rank whose own value is wrong is named alone
+        rounds.append((0, must_agree | constant))
     by_dp_rank = []
-    for dp_rank in dp_ranks:
-        sources = {n: everyone if n in must_agree else own[dp_rank] for n in expected[dp_rank]}
+    for dp_rank, shared in rounds:
+        sources = {n: everyone if n in shared else own[dp_rank] for n in expected[dp_rank]}
         actual = {name: source[name] for name, source in sources.items() if name in source}
         noise = Noise(expected[dp_rank], buffers.replays(dp_rank, expected[dp_rank]))
         rule = ValueTolerance(noise, eps(check.plan.precision.compute), check.tolerances)
