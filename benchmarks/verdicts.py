@@ -26,7 +26,7 @@ def first_finding(entry, seed):
 
 def score(entry, seed, usual):
     finding = first_finding(entry, seed)
-    counts = Counter(runs=1, gradparity=finding is not None)
+    counts = Counter(runs=1, gradparity=int(finding is not None))
     if finding is not None and entry.kind is not None:
         named = finding.cause != "unknown"
         counts["right"] = finding.cause == entry.cause and finding.stage == entry.stage
@@ -36,7 +36,7 @@ def score(entry, seed, usual):
         print(f"{entry.name}, seed {seed}: {finding or 'passed'}", file=sys.stderr)
     if usual:
         alarms = usual_practice.alarms(entry.arguments(seed))
-        counts.update(dict(zip(usual_practice.METHODS, alarms, strict=True)))
+        counts.update(dict(zip(usual_practice.METHODS, map(int, alarms), strict=True)))
     return counts
 
 

@@ -235,11 +235,14 @@ def is_users(module: ModuleType) -> bool:
     file = vars(module).get("__file__")
     return (
         isinstance(file, str)
-        and file.endswith(".py")
-        and not file.startswith(_INSTALLED)
-        and os.path.isabs(file)
+        and _is_users_file(file)
         and module.__name__.partition(".")[0] not in _ALWAYS_IMPORTED
     )
+
+
+@functools.cache  # Each check asks about thousands of modules.
+def _is_users_file(file: str) -> bool:
+    return file.endswith(".py") and not file.startswith(_INSTALLED) and os.path.isabs(file)
 
 
 def reachable_modules(code: Iterable[object]) -> Iterator[ModuleType]:

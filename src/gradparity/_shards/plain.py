@@ -227,6 +227,8 @@ def _generators(
 
 
 def _state_accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
+    if type(value).__module__ == "builtins":  # as most attributes are, asked around every pass
+        return None
     if isinstance(value, torch.Generator):
         # torch reads a state from the start of its storage, which a view need not be.
         return value.get_state, lambda state: value.set_state(state.clone())
