@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from gradparity._launch.contract import Emit, Job, Launcher
 from gradparity._launch.devices import default_world_size, resolve_device
 from gradparity._launch.launcher import launch
-from gradparity._launch.local import NOT_SENT
+from gradparity._launch.local_ranks import NOT_SENT
 from gradparity._launch.transport import as_copy, pack, unpack
 from gradparity._mesh import Context, make_layout
 from gradparity._options import Options, require_callable

@@ -22,7 +22,8 @@ from gradparity._launch import compat
 from gradparity._launch.contract import Job, Launcher, Program, Ranks
 from gradparity._launch.devices import Placement, default_world_size, reference_device_in_place
 from gradparity._launch.in_place import launch_in_place, sendable
-from gradparity._launch.local import LocalLauncher, LocalRanks, Unconfirmed
+from gradparity._launch.local import LocalLauncher, Unconfirmed
+from gradparity._launch.local_ranks import LocalRanks
 from gradparity._launch.transport import Message, as_original, code_in, seal, unseal
 from gradparity._mesh import Context, Layout
 

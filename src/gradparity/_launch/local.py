@@ -1,82 +1,46 @@
-"""Starts fresh ranks on this machine, waits for them, and explains it when they do not deliver."""
+"""Starts fresh ranks on this machine, or takes those that an earlier check has kept."""
 
 from __future__ import annotations
 
 import atexit
 import copy
 import os
-import socket
 import sys
-import tempfile
 import threading
-import time
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from gradparity._errors import WorkerError
 from gradparity._launch.contract import Job, Program
 from gradparity._launch.devices import Placement, callers_device, place_ranks, threads_per_rank
 from gradparity._launch.failures import (
-    START_UP_SECONDS,
-    Failure,
-    Output,
-    describe_output,
-    describe_stacks,
-    describe_timeout,
     describe_warnings,
-    paragraphs,
 )
-from gradparity._launch.fork_server import fork_server_for, import_settings, preload_next_time
+from gradparity._launch.fork_server import fork_server_for, import_settings
 from gradparity._launch.isolation import Surroundings
+from gradparity._launch.local_ranks import LocalRanks
 from gradparity._launch.module_state import capture_modules
 from gradparity._launch.pickling import Sources, dump_arguments, unpicklable
 from gradparity._launch.processes import (
-    PATIENCE,
     Ends,
     Folders,
     FreshProcess,
     Process,
-    deferring_ctrl_c,
     free_port,
-    is_full,
-    private_folders,
-    receive,
-    remove_folders,
-    send,
 )
-from gradparity._launch.rank import Done, Missed, RankSpec, Ready, Reusable
+from gradparity._launch.rank import RankSpec
 from gradparity._launch.transport import (
     Message,
-    open_messages,
-    pack,
     seal,
     to_bytes,
-    to_message,
-    unpack,
 )
 from gradparity._mesh import Layout
-from gradparity._wording import name_ranks, some
 
-NOT_SENT = "Not sent"
-"""Starts the note on what the caller has in its modules and the ranks have not."""
-
-_POLL_SECONDS = 0.1
-_EXIT_POLL_SECONDS = 0.005
-# How long a failure that lies ahead is held back, for the other ranks to complete the round.
-_STRAGGLER_SECONDS = 5.0
-# How much sooner than a rank's death the exceptions that it causes in its peers may arrive.
-_DEATH_SECONDS = 0.02
-_STACK_SECONDS = 2.0
-_DEATHS_SHOWN = 2
-_NAMES_SHOWN = 8
 _KEPT_WORLDS = 2
 _READ_BY_BACKENDS = ("NCCL_", "GLOO_", "CUBLAS", "CUDNN", "NVIDIA_")
 
@@ -245,305 +209,6 @@ def _choose_backend(job: Job) -> str:
     if backend == "nccl" and job.device == "cpu":
         raise ValueError("Options(backend='nccl') needs device='cuda'; on the CPU, use 'gloo'.")
     return backend
-
-
-@dataclass
-class _Connection:
-    """One rank as the caller sees it. A thread does the talking, so the caller need not wait."""
-
-    rank: int
-    process: Process
-    channel: socket.socket
-    stdout: Output
-    stderr: Output
-    inbox: deque[Message] = field(default_factory=deque)
-    missed: list[str] = field(default_factory=list)
-    is_ready: bool = False
-    is_done: bool = False
-    is_cut: bool = False
-    failure: Failure | None = None
-    death: str | None = None
-    reusable: Reusable | None = None
-    _reader: threading.Thread = field(init=False)
-
-    @classmethod
-    def open(cls, rank: int, start: Callable[[Ends], Process], label: str | None) -> _Connection:
-        """With no `label`, what the rank prints is not shown."""
-        with ExitStack() as ranks_ends, ExitStack() as on_error:
-            channel, theirs = socket.socketpair()
-            ranks_ends.enter_context(theirs)
-            on_error.enter_context(channel).setblocking(True)
-            outputs, pipes = [], []
-            for stream in ("stdout", "stderr"):
-                reading, writing = os.pipe()
-                ranks_ends.callback(os.close, writing)
-                pipes.append(writing)
-                outputs.append(Output(label or "", stream if label else None, reading))
-                outputs[-1].start()
-            process = start(Ends(theirs, *pipes))
-            on_error.pop_all()
-        return cls(rank, process, channel, stdout=outputs[0], stderr=outputs[1])
-
-    def converse(self, spec: bytes, on_news: Callable[[], None]) -> None:
-        self._reader = threading.Thread(target=self._converse, args=([spec], on_news), daemon=True)
-        self._reader.start()
-
-    @property
-    def has_failed(self) -> bool:
-        return self.failure is not None or self.death is not None
-
-    def take(self) -> Message:
-        self.tell(None)
-        return self.inbox.popleft()
-
-    def tell(self, message: Message | None) -> None:
-        with suppress(OSError):  # The rank has died, which the next wait will say.
-            send(self.channel, message)
-
-    def refresh(self) -> None:
-        """Shows new output, and notices a death once all that the rank had sent has been read."""
-        self.stdout.relay()
-        self.stderr.relay()
-        if self.death is None and (fate := self.process.fate()) is not None:
-            self._reader.join(1)
-            if not self.is_done and self.failure is None:
-                self.death = fate
-
-    def close(self) -> None:
-        """For a process that has been killed."""
-        with self.channel:
-            self.process.close()
-            with suppress(OSError):
-                self.channel.shutdown(socket.SHUT_RDWR)
-            self._reader.join()
-        self.inbox.clear()
-        self.stdout.close()
-        self.stderr.close()
-
-    def _converse(self, spec: list[bytes], on_news: Callable[[], None]) -> None:
-        """`spec` is boxed so that its batches are freed once they are sent."""
-        with suppress(OSError):
-            self.channel.sendall(spec.pop())
-            while True:
-                self._note(receive(self.channel))
-                on_news()
-        self.is_cut = True
-        on_news()
-
-    def _note(self, reply: Ready | Message | Missed | Done | Reusable | Failure) -> None:
-        if isinstance(reply, Ready):
-            self.is_ready = True
-        elif isinstance(reply, Message):
-            self.inbox.append(reply)
-        elif isinstance(reply, Missed):
-            self.missed.append(reply.name)
-        elif isinstance(reply, Reusable):
-            self.reusable = reply
-        elif isinstance(reply, Done):
-            preload_next_time(reply.imported)
-            self.is_done = True
-        else:
-            self.failure = reply
-
-
-class LocalRanks:
-    def __init__(self, job: Job, home: Folders, cleanup: ExitStack) -> None:
-        self._job = job
-        self._home = self._folders = home
-        self._cleanup = cleanup
-        self._may_be_kept = False
-        self._connections: list[_Connection] = []
-        self._news = threading.Event()
-
-    @classmethod
-    def open(cls, job: Job) -> LocalRanks:
-        cleanup = ExitStack()
-        return cls(job, cleanup.enter_context(private_folders()), cleanup)
-
-    def begin(self, job: Job, may_be_kept: bool) -> Folders:
-        """Returns the program's folders. Those of the first one hold the store, and so stay."""
-        self._job, self._may_be_kept = job, may_be_kept
-        if self._connections:
-            if self._folders is not self._home:
-                remove_folders([str(self._folders.run)])
-            self._folders = replace(self._home, run=Path(tempfile.mkdtemp(dir=self._home.run)))
-        for each in self._connections:
-            each.is_ready, each.is_done, each.reusable, each.missed = False, False, None, []
-        return self._folders
-
-    def send(self, rank: int, spec: bytes) -> None:
-        with suppress(OSError):  # The rank has died, which the next wait will say.
-            self._connections[rank].channel.sendall(spec)
-
-    def rest(self) -> None:
-        for each in self._connections:
-            each.stdout.flush()
-            each.stderr.flush()
-
-    def are_reusable(self) -> bool:
-        """Waits for the ranks to have looked for what their last program left behind."""
-        deadline = time.monotonic() + PATIENCE
-        while time.monotonic() < deadline:
-            self._news.clear()
-            if any(each.is_cut or each.process.fate() for each in self._connections):
-                return False
-            if all(each.reusable is not None for each in self._connections):
-                return all(each.reusable == Reusable(None) for each in self._connections)
-            self._news.wait(_POLL_SECONDS)
-        return False
-
-    @property
-    def are_done(self) -> bool:
-        return all(each.is_done and not each.inbox for each in self._connections)
-
-    @property
-    def are_ready(self) -> bool:
-        """Whether all have rebuilt their arguments, and begun their program."""
-        return all(each.is_ready for each in self._connections)
-
-    def add(self, spec: bytes, start: Callable[[Ends], Process], label: str | None) -> None:
-        with deferring_ctrl_c():
-            self._connections.append(_Connection.open(len(self._connections), start, label))
-            self._connections[-1].converse(spec, self._on_news)
-
-    def gather(self) -> list[Any]:
-        __tracebackhide__ = True
-        self._wait()
-        if silent := [each.rank for each in self._connections if not each.inbox]:
-            raise self._error(f"The program on {name_ranks(silent)} returned too early.")
-        messages = [each.take() for each in self._connections]
-        return [unpack(packed) for packed in open_messages(messages, self._folders.shared)]
-
-    def answer(self, value: object) -> None:
-        """For programs that wait in `emit.ask`, whose question was the last to be gathered."""
-        for each in self._connections:
-            each.tell(to_message(pack(value), self._folders.shared, has_peers=False))
-
-    def finish(self) -> None:
-        __tracebackhide__ = True
-        self._wait()
-        while any(each.inbox for each in self._connections):
-            self.gather()
-            self._wait()
-
-    def stop(self) -> None:
-        with deferring_ctrl_c(), self._cleanup, ExitStack() as closing:
-            self._kill()  # All at once: a rank that outlived a peer would log errors about it.
-            while self._connections:
-                closing.callback(self._connections.pop().close)
-
-    def describe_missed(self) -> list[str]:
-        names = dict.fromkeys(name for each in self._connections for name in each.missed)
-        if not names:
-            return []
-        return [
-            f"{NOT_SENT}: {some(names, _NAMES_SHOWN)}. The other processes had these as a fresh "
-            "import leaves them, without what was set or patched here. Set them inside the "
-            "functions that you pass."
-        ]
-
-    def _kill(self) -> None:
-        for each in tuple(self._connections):
-            each.process.kill()
-
-    def _on_news(self) -> None:
-        """Called by the connections' threads."""
-        done = sum(each.is_done for each in tuple(self._connections))
-        if done == self._job.layout.world_size and not self._may_be_kept:
-            self._kill()  # They can be dying while the caller judges their last messages.
-        self._news.set()
-
-    def _wait(self) -> None:
-        """Returns when each rank has a message waiting, or has returned."""
-        __tracebackhide__ = True
-        state, since = None, 0.0
-        while awaited := self._awaited():
-            # A rank that runs ahead is no sign of life from the one that is awaited.
-            if state != (now := [(each.rank, each.is_ready) for each in awaited]):
-                state, since = now, time.monotonic()
-            self._raise_if_stuck(awaited, time.monotonic() - since)
-            # An exit code follows the end of a channel closely, and brings no news of its own.
-            self._news.wait(
-                _EXIT_POLL_SECONDS if any(each.is_cut for each in awaited) else _POLL_SECONDS
-            )
-
-    def _awaited(self) -> list[_Connection]:
-        self._news.clear()
-        for each in self._connections:
-            each.refresh()
-        return [each for each in self._connections if not (each.is_done or each.inbox)]
-
-    def _raise_if_stuck(self, awaited: list[_Connection], idle: float) -> None:
-        __tracebackhide__ = True
-        timeout, monitor = self._job.options.timeout, self._job.monitor
-        if any(each.has_failed for each in self._connections):
-            # The failure is read first: it follows a message that may have arrived just now.
-            is_final = any(each.has_failed and not each.inbox for each in awaited)
-            if is_final or idle > min(timeout, _STRAGGLER_SECONDS):
-                raise self._error(self._first_failure())
-            return
-        if not self.are_ready:
-            timeout = max(timeout, START_UP_SECONDS)
-        elif monitor and idle > _POLL_SECONDS and (proof := monitor.deadlock(self._folders.run)):
-            raise self._error(f"The ranks cannot go on. {proof}", self._stacks())
-        if idle > timeout:
-            headline = describe_timeout(timeout, (each.rank for each in awaited))
-            raise self._error(headline, self._stacks())
-
-    def _first_failure(self) -> str:
-        """A death comes before any exception, since it makes the other ranks raise."""
-        deadline = time.monotonic() + _STACK_SECONDS
-        time.sleep(_DEATH_SECONDS)
-        self._awaited()
-        while time.monotonic() < deadline and any(map(_is_dying, self._connections)):
-            time.sleep(_EXIT_POLL_SECONDS)
-            self._awaited()
-        if dead := [each for each in self._connections if each.death]:
-            return paragraphs(*map(self._describe_death, dead[:_DEATHS_SHOWN]))
-        return str(min(each.failure for each in self._connections if each.failure))
-
-    def _describe_death(self, each: _Connection) -> str:
-        return paragraphs(
-            f"Rank {each.rank} {each.death}",
-            describe_stacks({each.rank: self._read_stack(each)}),
-            describe_output(f"Rank {each.rank}", each.stderr.last_lines()),
-        )
-
-    def _stacks(self) -> str:
-        # The handler is installed just after the file is made. Until then the signal is fatal.
-        asked = [each for each in self._connections if self._folders.stack_file(each.rank).exists()]
-        for each in asked:
-            each.process.request_stack()
-        deadline, stacks = time.monotonic() + _STACK_SECONDS, None
-        while True:
-            time.sleep(_POLL_SECONDS / 2)
-            earlier, stacks = stacks, {each.rank: self._read_stack(each) for each in asked}
-            if (stacks == earlier and all(stacks.values())) or time.monotonic() > deadline:
-                return describe_stacks(stacks)
-
-    def _read_stack(self, each: _Connection) -> str:
-        with suppress(OSError):
-            return self._folders.stack_file(each.rank).read_text(errors="replace")
-        return ""
-
-    def _error(self, *parts: str) -> WorkerError:
-        folder, monitor = self._folders.run, self._job.monitor
-        activity = monitor.describe(folder) if monitor else ""
-        advice = ""
-        if folder.exists() and is_full(folder):
-            advice = (
-                f"The temporary folder {folder.parent} is full. Free some space in it, or point "
-                "TMPDIR at another folder."
-            )
-        return WorkerError(
-            paragraphs(
-                *parts, activity, *self.describe_missed(), *describe_warnings(folder), advice
-            )
-        )
-
-
-def _is_dying(each: _Connection) -> bool:
-    return each.is_cut and not (each.has_failed or each.is_done)
 
 
 @dataclass

@@ -14,7 +14,8 @@ from typing import Any
 from gradparity._errors import HealthCheckError, WorkerError
 from gradparity._launch.contract import Program
 from gradparity._launch.devices import Placement
-from gradparity._launch.local import LocalLauncher, LocalRanks
+from gradparity._launch.local import LocalLauncher
+from gradparity._launch.local_ranks import LocalRanks
 from gradparity._tolerance.noise import Perturbation
 from gradparity._training import compat
 from gradparity._training.events import Ended, Finish, Lead, OwnBackward, Refusal, Task, Waiting
