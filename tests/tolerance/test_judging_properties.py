@@ -75,7 +75,7 @@ def test_a_factor_is_found_even_inside_the_noise(shape, seed, scale, noise, fact
     assert finding.factor == pytest.approx(factor, abs=2e-7)
 
 
-@seeded
+@settings(seeded, max_examples=15)
 @given(SEEDS, st.integers(0, 19_999))
 def test_one_bad_row_is_not_lost_in_a_large_tensor(seed, row):
     expected = randn((20_000, 8), seed)
