@@ -27,6 +27,7 @@ def test_distilgpt2_passes_under_fsdp2(example):
     assert len(report.losses) == 3 and report.sharpness.best < 1e-4
 
 
+@pytest.mark.slow
 def test_the_planted_fault_is_caught(example):
     report = failure(example.check, example.shard_with_a_fault)
     assert verdict(report) == ("grad", "transformer.h.3.mlp.c_fc.weight", "precision")

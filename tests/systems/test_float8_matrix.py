@@ -140,6 +140,7 @@ def test_one_module(all_gather):
     check(partial(float8_fsdp2, all_gather=all_gather), partial(nn.Linear, 32, 32), vectors)
 
 
+@pytest.mark.slow
 def test_one_module_under_inductor():
     def build():
         return nn.Sequential(nn.Linear(32, 32))
@@ -210,6 +211,7 @@ def test_the_amax_all_reduce_stays_inside_its_sub_mesh():
 
 
 @pytest.mark.parametrize("all_gather", [False, True])
+@pytest.mark.slow
 def test_peak_memory(all_gather):
     build = partial(Transformer, width=768, depth=3)
     wrapper = partial(float8_fsdp2, all_gather=all_gather)
