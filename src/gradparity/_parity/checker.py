@@ -3,11 +3,8 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
 
-from gradparity._diagnosis.origin import origin_from_traces, origin_without_ranks
-from gradparity._errors import WorkerError
-from gradparity._findings import Finding, Origin
+from gradparity._findings import Finding
 from gradparity._launch.contract import Launcher
 from gradparity._launch.isolation import Isolation
 from gradparity._launch.local import LocalLauncher
@@ -33,6 +30,7 @@ from gradparity._parity.restart import after_restart, check_restart, weights_dig
 from gradparity._parity.scorecard import Mismatch, Scorecard
 from gradparity._parity.setup_stage import check_setup
 from gradparity._parity.summary import describe_check, note_what_was_not_exercised
+from gradparity._parity.tracing import find_origin
 from gradparity._parity.update_stage import Update, UpdateCheck
 from gradparity._report.progress import Progress
 from gradparity._report.report import Report, describe_environment
@@ -104,7 +102,7 @@ def run_check(plan: Plan, launcher: Launcher) -> Report:
         stop, save = (plan.restart.after, plan.restart.save) if plan.restart else (steps, None)
         try:
             with (
-                launcher.start(rank.train, _work(plan, stop, save=save)) as ranks,
+                launcher.start(rank.train, rank.work_of(plan, stop, save=save)) as ranks,
                 Progress(steps) as progress,
             ):
                 inbox = Inbox(ranks, recordings, isolated, last_step=stop - 1)
@@ -124,7 +122,7 @@ def run_check(plan: Plan, launcher: Launcher) -> Report:
                 _resume(check, updates, state, past, inbox, launcher)
         except PassMismatch as mismatch:
             findings = mismatch.findings
-            origin = None if has_restarted else _origin(mismatch, launcher, isolated)
+            origin = None if has_restarted else find_origin(mismatch, launcher, isolated)
         except Mismatch as mismatch:
             findings = mismatch.findings
         else:
@@ -192,7 +190,7 @@ def _resume(
     check = replace(check, plan=plan)
     updates.layout = inbox.recordings.layout = plan.layout
     inbox.recordings.start_over()
-    work = _work(plan, steps, first_step=restart.after, load=restart.load)
+    work = rank.work_of(plan, steps, first_step=restart.after, load=restart.load)
     with launcher.for_layout(plan.layout).start(rank.train, work) as ranks:
         inbox = replace(inbox, ranks=ranks, last_step=steps - 1)
         with inbox.receive(SetupDone) as events:
@@ -218,15 +216,6 @@ def _resume(
         for _ in range(restart.after, steps):
             state = check_step(check, updates, state, inbox)
         ranks.finish()
-
-
-def _work(plan: Plan, steps: int, **restart: Any) -> list[rank.RankWork]:
-    by_dp_rank = zip(*(step.by_rank for step in plan.feed.steps[:steps]), strict=True)
-    works = [
-        rank.RankWork(batches, plan.options, plan.probes, plan.in_place, **restart)
-        for batches in by_dp_rank
-    ]
-    return [works[plan.layout.dp_rank(r)] for r in range(plan.layout.world_size)]
 
 
 def _before_set_up(plan: Plan, reference: ReferenceModel, card: Scorecard) -> Check:
@@ -332,27 +321,3 @@ def _attributes(check: Check, backward: Backward) -> list[Attributes]:
     ends, now = backward.ends, check.reference.plain.attributes()
     own = [ends[dp_rank % len(ends)].attributes for dp_rank in range(check.layout.dp_size)]
     return [with_changes(mine, ends[0].attributes, now) for mine in own]
-
-
-def _origin(mismatch: PassMismatch, launcher: Launcher, isolated: Isolation) -> Origin:
-    """Runs the failing step again on new ranks, with hooks on every module."""
-    findings, replay = mismatch.findings, mismatch.replay
-    check, steps = replay.check, replay.step + 1
-    obstacle, traces = "", []
-    if replay.ranks_compile:
-        obstacle = "hooks would change what is compiled"
-    elif check.overrides.forward_backward and findings[0].stage != "loss":
-        obstacle = "Setup.forward_backward may scale or cut the backward pass in its own way"
-    else:
-        try:
-            with launcher.start(rank.trace, _work(check.plan, steps)) as ranks:
-                traces = [ranks.gather() for _ in range(steps)][-1]
-        except WorkerError:
-            obstacle = "the ranks failed when the step was run again with hooks"
-    try:
-        with isolated():
-            if obstacle:
-                return origin_without_ranks(findings, replay.traced, obstacle)
-            return origin_from_traces(findings, replay.traced, traces, check.layout)
-    except RuntimeError as error:  # the verdict stands, whatever the hooks make of the model
-        return Origin(None, f"The reference's modules could not be watched: {error}")

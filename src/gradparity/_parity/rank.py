@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradparity._diagnosis.origin import tracing
 from gradparity._launch.contract import Emit
 from gradparity._mesh import Context, call_with_context
 from gradparity._options import Options, Setup, as_setup
@@ -24,6 +23,7 @@ from gradparity._parity.events import (
     SetupDone,
     UpdateDone,
 )
+from gradparity._parity.plan import Plan
 from gradparity._parity.recipe import (
     Optimization,
     Recipe,
@@ -56,9 +56,18 @@ class RankWork:
     save: Checkpointing | None = None
 
 
+def work_of(plan: Plan, steps: int, **restart: Any) -> list[RankWork]:
+    by_dp_rank = zip(*(step.by_rank for step in plan.feed.steps[:steps]), strict=True)
+    works = [
+        RankWork(batches, plan.options, plan.probes, plan.in_place, **restart)
+        for batches in by_dp_rank
+    ]
+    return [works[plan.layout.dp_rank(r)] for r in range(plan.layout.world_size)]
+
+
 def train(ctx: Context, arguments: Mapping[str, Any], work: RankWork, emit: Emit) -> None:
     with ExitStack() as stack:
-        rank = _set_up(ctx, Recipe(**arguments), work, stack)
+        rank = set_up(ctx, Recipe(**arguments), work, stack)
         if work.load is not None:
             work.load.run(rank.setup.model, rank.optimization, replace(ctx, step=work.first_step))
         emit(rank.describe())
@@ -68,20 +77,7 @@ def train(ctx: Context, arguments: Mapping[str, Any], work: RankWork, emit: Emit
             work.save.run(rank.setup.model, rank.optimization, replace(ctx, step=len(work.batches)))
 
 
-def trace(ctx: Context, arguments: Mapping[str, Any], work: RankWork, emit: Emit) -> None:
-    """Trains as before, emitting `None` for each step but the last, and that one's `Trace`."""
-    with ExitStack() as stack:
-        rank = _set_up(ctx, Recipe(**arguments), replace(work, probes=()), stack)
-        last = len(work.batches) - 1
-        for step in range(last):
-            rank.run_step(step, lambda event: None)
-            emit(None)
-        with tracing(rank.setup.model, rank.names) as traced:
-            rank.backward(last)
-        emit(traced)
-
-
-def _set_up(ctx: Context, recipe: Recipe, work: RankWork, stack: ExitStack) -> "_Rank":
+def set_up(ctx: Context, recipe: Recipe, work: RankWork, stack: ExitStack) -> "Rank":
     options = work.options
     probes = stack.enter_context(RankProbes(work.probes, ctx.device))
     graphs_before = compat.compiled_graphs()
@@ -103,7 +99,7 @@ def _set_up(ctx: Context, recipe: Recipe, work: RankWork, stack: ExitStack) -> "
         optimization = _optimization(recipe, setup, model)
         del model
     probes.watch(setup.model, names)
-    rank = _Rank(
+    rank = Rank(
         ctx=ctx,
         recipe=recipe,
         work=work,
@@ -128,7 +124,7 @@ def _optimization(recipe: Recipe, setup: Setup, plain: torch.nn.Module) -> Optim
 
 
 @dataclass(kw_only=True)
-class _Rank:
+class Rank:
     ctx: Context
     recipe: Recipe
     work: RankWork
