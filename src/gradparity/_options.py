@@ -152,6 +152,7 @@ class Options:
     split: Callable[[Any, int], Sequence[Any]] | None = None
     init: Literal["same", "per_rank"] = "same"
     move_model: bool = True
+    move_inputs: bool = True
     sync_each_micro_batch: bool = False
     set_to_none: bool = True
     replicated_buffers: Collection[str] = ()

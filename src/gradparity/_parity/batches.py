@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradparity._nested import Place, children, leaves, map_leaves
+from gradparity._nested import Place, children, leaves, map_leaves, map_tensors
 
 
 @dataclass(frozen=True)
@@ -62,10 +62,29 @@ def name_place(place: Place) -> str:
     return "batch" + "".join(f"[{key!r}]" for key in place)
 
 
-def fresh_copy(batch: Any, device: torch.device) -> Any:
+class _OnCpu:
+    """Marks a tensor that is not to be moved. Its device could not: all arrive on the CPU."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+def left_in_place(step: StepBatches) -> StepBatches:
+    """`fresh_copy` will leave those of the step's tensors on the CPU that are there now."""
+
+    def marked(tensor: Tensor) -> Any:
+        return _OnCpu(tensor) if tensor.is_cpu else tensor
+
+    unmoved: StepBatches = map_tensors(marked, step)
+    return unmoved
+
+
+def fresh_copy(batch: Any, device: torch.device | None) -> Any:
     """A copy on `device`, which the model may change in place without harm to the next pass."""
 
     def copied(_: Place, leaf: Any) -> Any:
+        if isinstance(leaf, _OnCpu):
+            return fresh_copy(leaf.tensor, None)
         if isinstance(leaf, Tensor):
             return leaf.detach().to(device, copy=True).requires_grad_(leaf.requires_grad)
         return leaf.copy() if is_numpy(leaf) else leaf
@@ -79,8 +98,12 @@ def same_batch(left: Any, right: Any) -> bool:
     A lone number or string beside the data, such as the name of a shard, is not data. If it were,
     ranks with equal rows would count as having their own.
     """
-    ours, theirs = _data_in(left), _data_in(right)
+    ours, theirs = (_data_in(map_leaves(_unmarked, batch)) for batch in (left, right))
     return bool(ours) and len(ours) == len(theirs) and all(map(same_value, ours, theirs))
+
+
+def _unmarked(_: Place, leaf: Any) -> Any:
+    return leaf.tensor if isinstance(leaf, _OnCpu) else leaf
 
 
 def _data_in(value: Any) -> list[Any]:

@@ -1,7 +1,8 @@
 """Reads the `inputs` of a check into each step's batches, for each data rank and joined."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -9,7 +10,15 @@ import torch
 from torch import Tensor
 
 from gradparity._nested import is_record
-from gradparity._parity.batches import Feed, Join, RankBatch, StepBatches, fresh_copy, name_place
+from gradparity._parity.batches import (
+    Feed,
+    Join,
+    RankBatch,
+    StepBatches,
+    fresh_copy,
+    left_in_place,
+    name_place,
+)
 from gradparity._parity.padding import guess_paddings
 from gradparity._parity.rows import (
     Rows,
@@ -54,28 +63,39 @@ def read_inputs(
     split: Split | None,
     *,
     on_cpu: bool = False,
+    move: bool = True,
 ) -> Feed:
     """`on_cpu` allows guesses of padding that would abort a GPU if they were wrong."""
-    division = _Division(dp_size, accumulate)
+    copy = partial(fresh_copy, device=_CPU if move else None)
+    feed = _read(inputs, steps, _Division(dp_size, accumulate), split, copy, on_cpu)
+    return feed if move else replace(feed, steps=list(map(left_in_place, feed.steps)))
+
+
+def _read(
+    inputs: Any,
+    steps: int,
+    division: _Division,
+    split: Split | None,
+    copy: Callable[[Any], Any],
+    on_cpu: bool,
+) -> Feed:
+    dp_size, accumulate = division.dp_size, division.accumulate
     how = "split by Options.split" if split else "split along dim 0"
     over = f"{how} over {counted(dp_size, 'data rank')}"
     if isinstance(inputs, Tensor | tuple | Mapping) or is_record(inputs):
-        [batches], remarks = _divide([fresh_copy(inputs, _CPU)], division, split, evenly=True)
+        [batches], remarks = _divide([copy(inputs)], division, split, evenly=True)
         return Feed([batches] * steps, f"one global batch, used at each step, {over}{remarks}")
     if callable(inputs):
-        drawn = [
-            [fresh_copy(inputs(step, rank), _CPU) for rank in range(dp_size)]
-            for step in range(steps)
-        ]
+        drawn = [[copy(inputs(step, rank)) for rank in range(dp_size)] for step in range(steps)]
         by_step, remarks = _gather(drawn, accumulate, split, on_cpu)
         how = "a function of (step, rank), called for each data rank's own batch"
         return Feed(by_step, how + remarks)
-    by_step, remarks = _divide(_first_batches(inputs, steps), division, split, evenly=False)
+    by_step, remarks = _divide(_first_batches(inputs, steps, copy), division, split, evenly=False)
     kind = type(inputs).__name__
     return Feed(by_step, f"a {kind} of global batches, one a step, {over}{remarks}")
 
 
-def _first_batches(inputs: Any, steps: int) -> list[Any]:
+def _first_batches(inputs: Any, steps: int, copy: Callable[[Any], Any]) -> list[Any]:
     is_one_array = hasattr(inputs, "__array_interface__")
     if not isinstance(inputs, Iterable) or isinstance(inputs, str | bytes) or is_one_array:
         raise TypeError(
@@ -91,7 +111,7 @@ def _first_batches(inputs: Any, steps: int) -> list[Any]:
             "(x, y). For one batch a step, put each in a tuple of its own: [(a,), (b,)]."
         )
     # Copied as they come, since a loader may reuse its memory.
-    batches = [fresh_copy(batch, _CPU) for batch in islice(inputs, steps)]
+    batches = [copy(batch) for batch in islice(inputs, steps)]
     if len(batches) < steps:
         raise ValueError(
             f"inputs has only {len(batches)} of the {steps} batches that steps={steps} needs. Give "

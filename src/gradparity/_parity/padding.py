@@ -103,7 +103,7 @@ def _is_named_label(place: Place) -> bool:
 
 def _follows(labels: Tensor, ids: Tensor) -> bool:
     """Whether `labels` are the ids themselves, or each position's next one."""
-    if labels.shape != ids.shape or labels.dtype != ids.dtype:
+    if labels.shape != ids.shape or labels.dtype != ids.dtype or labels.device != ids.device:
         return False
     return torch.equal(labels, ids) or torch.equal(labels[..., :-1], ids[..., 1:])
 

@@ -176,7 +176,8 @@ def _take(column: Any, rows: Sequence[int]) -> Any:
     if column.layout == torch.strided:
         taken = column.detach()[_indices(rows)]
     else:
-        taken = _as_layout(column.detach().to_sparse_coo().index_select(0, _indices(rows)), column)
+        indices = _indices(rows).to(column.device)
+        taken = _as_layout(column.detach().to_sparse_coo().index_select(0, indices), column)
     return taken.requires_grad_(column.requires_grad)
 
 
@@ -240,7 +241,7 @@ def _widened(matrices: Sequence[Tensor]) -> list[Tensor]:
     total, offset, widened = sum(map(len, matrices)), 0, []
     for matrix in matrices:
         coo = matrix.detach().to_sparse_coo().coalesce()
-        indices = coo.indices() + _indices([0, offset])[:, None]
+        indices = coo.indices() + _indices([0, offset])[:, None].to(coo.device)
         wide = torch.sparse_coo_tensor(
             indices, coo.values(), (len(matrix), total), device=coo.device, check_invariants=True
         )
