@@ -101,14 +101,14 @@ def check_parity(
     if restart is not None and isinstance(inputs, Iterator):  # It is read for each layout.
         inputs = list(islice(inputs, steps))
 
-    seed, split = options.seed, options.split
+    seed, split, move = options.seed, options.split, options.move_inputs
 
     def read_for(layout: Layout) -> Feed:
         own_device = callers_device(kind)
         with Isolation(own_device)():
             seed_all(derive_seed(seed, "inputs"), own_device)
             feed = read_inputs(
-                inputs, steps, layout.dp_size, accumulate, split, on_cpu=kind == "cpu"
+                inputs, steps, layout.dp_size, accumulate, split, on_cpu=kind == "cpu", move=move
             )
         _require_joinable(feed, reference)
         return feed
