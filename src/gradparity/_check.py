@@ -135,6 +135,7 @@ def check_parity(
             CollectiveMonitor(),
             notes_warnings=True,
             has_reference=True,
+            receives_on_gpu=kind == "cuda",
             # What an earlier check allocated for good, such as a workspace, would be missing.
             reuses_ranks=reuses_ranks(options) and "memory" not in probes and restart is None,
             ranks_only=("dist_wrapper",),

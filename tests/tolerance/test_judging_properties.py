@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from gradparity._diagnosis.diagnose import diagnose
 from gradparity._diagnosis.failure import Evidence
 from gradparity._mesh import Layout
-from gradparity._shards.assemble import Gathered, digest
+from gradparity._shards.assemble import Gathered
+from gradparity._shards.digests import digest
 from gradparity._shards.shard import Cut, Shard, shard_runs
 from gradparity._tolerance.compare import compare
 from gradparity._tolerance.distance import measure, sketch

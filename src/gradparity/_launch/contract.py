@@ -50,6 +50,8 @@ class Job:
     """Whether the work trains a reference, which must be out of reach of the ranks."""
     reuses_ranks: bool = False
     """Whether it may run on the ranks of an earlier job, and leave its own for a later one."""
+    receives_on_gpu: bool = False
+    """Whether large CUDA tensors may arrive on the launcher's device, and not on the CPU."""
     ranks_only: tuple[str, ...] = ()
     """The arguments that the reference never calls, so that they need not reach its process."""
 
@@ -60,8 +62,8 @@ class Ranks(Protocol):
     def gather(self) -> list[Any]:
         """The next message of every rank, by rank, or `WorkerError`.
 
-        Tensors arrive on the CPU and must not be written to. Equal large tensors of one round
-        cross once, and arrive as one object.
+        Tensors must not be written to, since equal ones of one round may be one object. They
+        are on the CPU, unless the job `receives_on_gpu`.
         """
 
     def finish(self) -> None:

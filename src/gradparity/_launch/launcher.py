@@ -133,6 +133,7 @@ def _prepare_reference(
         arguments=arguments,
         monitor=None,
         notes_warnings=False,
+        receives_on_gpu=False,
     )
     try:
         launcher = LocalLauncher.prepare(alone, joins_group=False)

@@ -122,7 +122,7 @@ class LocalLauncher:
         self._was_warm = kept is not None
         ranks = kept or LocalRanks.open(self.job)
         try:
-            folders = ranks.begin(self.job, may_be_kept=key is not None)
+            folders = ranks.begin(self.job, self.device, may_be_kept=key is not None)
             for rank, task in enumerate(tasks):
                 own = {**self.placement.variables(rank, port), **variables(rank)}
                 spec = self._spec(
@@ -189,6 +189,7 @@ class LocalLauncher:
             task=task,
             diverts_warnings=self.job.notes_warnings,
             may_be_kept=may_be_kept,
+            sends_on_gpu=self.job.receives_on_gpu,
         )
 
     def _starter(self, spec: RankSpec) -> Callable[[Ends], Process]:

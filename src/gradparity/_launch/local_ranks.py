@@ -14,8 +14,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from gradparity._errors import WorkerError
 from gradparity._launch.contract import Job
+from gradparity._launch.cuda_ipc import Blocks
 from gradparity._launch.failures import (
     START_UP_SECONDS,
     Failure,
@@ -39,7 +42,7 @@ from gradparity._launch.processes import (
     remove_folders,
     send,
 )
-from gradparity._launch.rank import Done, Missed, Ready, Reusable
+from gradparity._launch.rank import Done, Missed, Ready, Reserve, Reserved, Reusable
 from gradparity._launch.transport import (
     Message,
     open_messages,
@@ -72,7 +75,9 @@ class _Connection:
     channel: socket.socket
     stdout: Output
     stderr: Output
-    inbox: deque[Message] = field(default_factory=deque)
+    blocks: Blocks
+    inbox: deque[tuple[Message, torch.Tensor | None]] = field(default_factory=deque)
+    """Each message with its block on the GPU."""
     missed: list[str] = field(default_factory=list)
     is_ready: bool = False
     is_done: bool = False
@@ -80,10 +85,13 @@ class _Connection:
     failure: Failure | None = None
     death: str | None = None
     reusable: Reusable | None = None
+    _block: torch.Tensor | None = None
     _reader: threading.Thread = field(init=False)
 
     @classmethod
-    def open(cls, rank: int, start: Callable[[Ends], Process], label: str | None) -> _Connection:
+    def open(
+        cls, rank: int, start: Callable[[Ends], Process], label: str | None, blocks: Blocks
+    ) -> _Connection:
         """With no `label`, what the rank prints is not shown."""
         with ExitStack() as ranks_ends, ExitStack() as on_error:
             channel, theirs = socket.socketpair()
@@ -98,7 +106,7 @@ class _Connection:
                 outputs[-1].start()
             process = start(Ends(theirs, *pipes))
             on_error.pop_all()
-        return cls(rank, process, channel, stdout=outputs[0], stderr=outputs[1])
+        return cls(rank, process, channel, stdout=outputs[0], stderr=outputs[1], blocks=blocks)
 
     def converse(self, spec: bytes, on_news: Callable[[], None]) -> None:
         self._reader = threading.Thread(target=self._converse, args=([spec], on_news), daemon=True)
@@ -108,11 +116,11 @@ class _Connection:
     def has_failed(self) -> bool:
         return self.failure is not None or self.death is not None
 
-    def take(self) -> Message:
+    def take(self) -> tuple[Message, torch.Tensor | None]:
         self.tell(None)
         return self.inbox.popleft()
 
-    def tell(self, message: Message | None) -> None:
+    def tell(self, message: Message | Reserved | None) -> None:
         with suppress(OSError):  # The rank has died, which the next wait will say.
             send(self.channel, message)
 
@@ -133,6 +141,7 @@ class _Connection:
                 self.channel.shutdown(socket.SHUT_RDWR)
             self._reader.join()
         self.inbox.clear()
+        self._block = None
         self.stdout.close()
         self.stderr.close()
 
@@ -146,11 +155,15 @@ class _Connection:
         self.is_cut = True
         on_news()
 
-    def _note(self, reply: Ready | Message | Missed | Done | Reusable | Failure) -> None:
+    def _note(self, reply: Ready | Reserve | Message | Missed | Done | Reusable | Failure) -> None:
         if isinstance(reply, Ready):
             self.is_ready = True
+        elif isinstance(reply, Reserve):
+            self._block, handle = self.blocks.allocate(reply.size) or (None, None)
+            self.tell(Reserved(handle))
         elif isinstance(reply, Message):
-            self.inbox.append(reply)
+            self.inbox.append((reply, self._block))
+            self._block = None
         elif isinstance(reply, Missed):
             self.missed.append(reply.name)
         elif isinstance(reply, Reusable):
@@ -176,15 +189,17 @@ class LocalRanks:
         cleanup = ExitStack()
         return cls(job, cleanup.enter_context(private_folders()), cleanup)
 
-    def begin(self, job: Job, may_be_kept: bool) -> Folders:
+    def begin(self, job: Job, device: torch.device, may_be_kept: bool) -> Folders:
         """Returns the program's folders. Those of the first one hold the store, and so stay."""
         self._job, self._may_be_kept = job, may_be_kept
+        self._blocks = Blocks(device, job.layout.world_size)
         if self._connections:
             if self._folders is not self._home:
                 remove_folders([str(self._folders.run)])
             self._folders = replace(self._home, run=Path(tempfile.mkdtemp(dir=self._home.run)))
         for each in self._connections:
             each.is_ready, each.is_done, each.reusable, each.missed = False, False, None, []
+            each.blocks = self._blocks
         return self._folders
 
     def send(self, rank: int, spec: bytes) -> None:
@@ -219,7 +234,9 @@ class LocalRanks:
 
     def add(self, spec: bytes, start: Callable[[Ends], Process], label: str | None) -> None:
         with deferring_ctrl_c():
-            self._connections.append(_Connection.open(len(self._connections), start, label))
+            self._connections.append(
+                _Connection.open(len(self._connections), start, label, self._blocks)
+            )
             self._connections[-1].converse(spec, self._on_news)
 
     def gather(self) -> list[Any]:
@@ -227,13 +244,13 @@ class LocalRanks:
         self._wait()
         if silent := [each.rank for each in self._connections if not each.inbox]:
             raise self._error(f"The program on {name_ranks(silent)} returned too early.")
-        messages = [each.take() for each in self._connections]
-        return [unpack(packed) for packed in open_messages(messages, self._folders.shared)]
+        messages, blocks = zip(*(each.take() for each in self._connections), strict=True)
+        return [unpack(packed) for packed in open_messages(messages, self._folders.shared, blocks)]
 
     def answer(self, value: object) -> None:
         """For programs that wait in `emit.ask`, whose question was the last to be gathered."""
         for each in self._connections:
-            each.tell(to_message(pack(value), self._folders.shared, has_peers=False))
+            each.tell(to_message(pack(value), self._folders.shared))
 
     def finish(self) -> None:
         __tracebackhide__ = True

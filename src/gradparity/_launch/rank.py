@@ -65,10 +65,21 @@ class RankSpec:
     task: Message
     diverts_warnings: bool
     may_be_kept: bool
+    sends_on_gpu: bool
 
 
 class Ready(NamedTuple):
     """The rank has joined the process group and is about to run its program."""
+
+
+class Reserve(NamedTuple):
+    """The next message needs a block of this size. The caller replies with `Reserved`."""
+
+    size: int
+
+
+class Reserved(NamedTuple):
+    handle: bytes | None
 
 
 class Missed(NamedTuple):
@@ -156,7 +167,7 @@ class _Process:
         if spec.may_be_kept:
             self._leftovers.before_check()
         send(self.channel, Ready())
-        outbox = Outbox(self.channel, spec.folders, spec.layout.world_size > 1)
+        outbox = Outbox(self.channel, spec.folders, spec.layout.world_size > 1, spec.sends_on_gpu)
         with monitor.on_rank(spec.folders.run, spec.rank) if monitor else nullcontext():
             program(context, arguments, payload, outbox)
 
@@ -214,13 +225,18 @@ class Outbox:
     channel: socket.socket
     folders: Folders
     has_peers: bool
+    sends_on_gpu: bool
     _round: int = 0
     _untaken: deque[int] = field(default_factory=deque)
 
     def __call__(self, event: object) -> None:
         while len(self._untaken) >= _MESSAGES_AHEAD or sum(self._untaken) > _BYTES_AHEAD:
             self._await_taking()
-        message = to_message(pack(event), self.folders.shared, self._round, self.has_peers)
+        round_, reserve = (
+            self._round if self.has_peers else None,
+            self._reserve if self.sends_on_gpu else None,
+        )
+        message = to_message(pack(event), self.folders.shared, round_, reserve)
         send(self.channel, message)
         self._untaken.append(message.nbytes)
         self._round += 1
@@ -231,6 +247,12 @@ class Outbox:
         while self._untaken:
             self._await_taking()
         return unpack(open_messages([receive(self.channel)], self.folders.shared)[0])
+
+    def _reserve(self, size: int) -> bytes | None:
+        send(self.channel, Reserve(size))
+        while not isinstance(reply := receive(self.channel), Reserved):
+            self._untaken.popleft()
+        return reply.handle
 
     def _await_taking(self) -> None:
         receive(self.channel)

@@ -1,20 +1,23 @@
 """Carries values between processes, with their tensors as handles.
 
 A `Message` is a pickle and one `TensorHandle` for each tensor in it. Small tensors are inline, and
-large ones lie in shared memory, where the ranks' equal tensors are one file.
+large ones lie in shared memory, where the ranks' equal tensors are one file, or in a block on the
+receiver's GPU.
 """
 
 from __future__ import annotations
 
-import ctypes
 import hashlib
 import io
+import os
 import pickle
 import sys
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
+from itertools import zip_longest
 from pathlib import Path
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -22,13 +25,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from gradparity._launch import cuda_ipc
 from gradparity._launch.pickling import CodePickler, CodeUnpickler
 from gradparity._launch.processes import decode, encode, is_full
+from gradparity._shards.digests import bytes_of
 
 LARGE_TENSOR = 1 << 18
 # NCCL and DataLoader workers need shared memory too, and crash without it.
 _SPARED_SHARED_MEMORY = 32 << 20
 
+_SAMPLED_BYTES = 1024
+_ALIGNMENT = 512
+
+Reserve = Callable[[int], bytes | None]
+"""Asks the receiver for a block of this size on its GPU, and returns the block's handle."""
 Restore = Callable[[torch.Tensor, tuple[int, ...], bool], torch.Tensor]
 """`restore(tensor, strides, requires_grad)`: what stands in the unpacked value for a tensor."""
 
@@ -47,9 +57,11 @@ class TensorHandle(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     key: str | None
-    """Of a large tensor: names its file in shared memory, and is the same for equal ones."""
+    """Names its file in shared memory, if it has one."""
     data: Any
-    """The bytes, if they are inline. Otherwise the file has them, or a handle with the same key."""
+    """The bytes, if they are inline."""
+    offset: int | None = None
+    """Where they are in the message's block, if they stayed on the GPU."""
 
 
 class Message(NamedTuple):
@@ -61,34 +73,52 @@ class Message(NamedTuple):
 
 
 def to_message(
-    packed: Packed, shared: Path | None = None, round_: int = 0, has_peers: bool = True
+    packed: Packed,
+    shared: Path | None = None,
+    round_: int | None = None,
+    reserve: Reserve | None = None,
 ) -> Message:
     """`shared` is the run's folder in shared memory, if it has one.
 
-    Without peers that may send equal tensors in the same round, the content is not hashed.
+    Equal tensors that peers send in the same `round_` are one file.
     """
-    keys = (None if has_peers else uuid.uuid4().hex for _ in packed.tensors)
+    tensors = [_whole(tensor) for tensor in packed.tensors]
+    offsets = _put_in_block(tensors, reserve) if reserve else {}
+    on_host = _on_host([tensor for index, tensor in enumerate(tensors) if index not in offsets])
     handles = [
-        _handle(_on_host(tensor), shared, round_, key)
-        for tensor, key in zip(packed.tensors, keys, strict=True)
+        TensorHandle(tensor.dtype, tuple(tensor.shape), None, None, offsets[index])
+        if index in offsets
+        else _handle(next(on_host), shared, round_)
+        for index, tensor in enumerate(tensors)
     ]
     nbytes = len(packed.skeleton) + sum(tensor.nbytes for tensor in packed.tensors)
     return Message(packed.skeleton, handles, nbytes)
 
 
-def open_messages(messages: Sequence[Message], shared: Path | None = None) -> list[Packed]:
+def open_messages(
+    messages: Sequence[Message],
+    shared: Path | None = None,
+    blocks: Sequence[torch.Tensor | None] = (),
+) -> list[Packed]:
     """Opens one round's messages, once every rank's has arrived, and removes their files."""
-    keyed = [handle for message in messages for handle in message.handles if handle.key]
-    large = {handle.key: _from_data(handle) for handle in keyed if handle.data is not None}
-    if shared is not None:
-        for key, handle in {str(handle.key): handle for handle in keyed}.items():
-            if key not in large:
-                large[key] = _from_file(handle, shared / key)
-            (shared / key).unlink(missing_ok=True)
-    return [
-        Packed(skeleton, [large[h.key] if h.key else _from_data(h) for h in handles])
-        for skeleton, handles, _ in messages
-    ]
+    mapped = {}
+    for key, handle in {h.key: h for m in messages for h in m.handles if h.key}.items():
+        assert shared is not None
+        mapped[key] = _from_file(handle.dtype, handle.shape, shared / key)
+        (shared / key).unlink()
+    opened: list[Packed] = []
+    for message, block in zip_longest(messages, blocks):
+        on_gpu = _from_block(message, block, opened)
+        tensors = [
+            on_gpu[index]
+            if index in on_gpu
+            else mapped[h.key]
+            if h.key
+            else _from_data(h, index, opened)
+            for index, h in enumerate(message.handles)
+        ]
+        opened.append(Packed(message.skeleton, tensors))
+    return opened
 
 
 def seal(value: object, *, same_program: bool = False) -> Message:
@@ -186,76 +216,141 @@ def _has_name(value: type | FunctionType) -> bool:
     )
 
 
-def _on_host(tensor: torch.Tensor) -> torch.Tensor:
-    """A contiguous CPU tensor with the same values: `tensor` itself where it is one."""
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach()
     if tensor.numel() == 0:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    if (tensor.storage_offset() + span) * tensor.itemsize > tensor.untyped_storage().nbytes():
+    if (
+        tensor.storage_offset() + _span(tensor)
+    ) * tensor.itemsize > tensor.untyped_storage().nbytes():
         raise RuntimeError(
             f"A tensor of shape {tuple(tensor.shape)} cannot be sent, since its storage has been "
             "freed, as FSDP does when it reshards. Clone it while it is unsharded."
         )
-    if not tensor.is_cpu and not tensor.is_contiguous():
-        # cpu() would first make a contiguous copy on the device, and so raise its peak memory.
-        tensor = tensor.as_strided((span,), (1,)).cpu().as_strided(tensor.shape, tensor.stride())
-    return tensor.cpu().resolve_conj().resolve_neg().contiguous()
+    return tensor
 
 
-def _bytes_of(tensor: torch.Tensor) -> Any:
-    """A view of a contiguous CPU tensor's memory, for any dtype and without NumPy."""
-    view = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
-    view.owner = tensor  # type: ignore[attr-defined]
-    return view
+def _span(tensor: torch.Tensor) -> int:
+    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-def _handle(
-    tensor: torch.Tensor, shared: Path | None, round_: int, key: str | None
-) -> TensorHandle:
+def _put_in_block(tensors: Sequence[torch.Tensor], reserve: Reserve) -> dict[int, int]:
+    """The offset of each tensor that it took, by index."""
+    offsets, size = {}, 0
+    for index, tensor in enumerate(tensors):
+        is_as_stored = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+        if tensor.is_cuda and tensor.nbytes >= LARGE_TENSOR and is_as_stored:
+            offsets[index] = size
+            size += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+    handle = reserve(size) if size else None
+    if handle and cuda_ipc.fill(handle, [(at, tensors[index]) for index, at in offsets.items()]):
+        return offsets
+    return {}
+
+
+def _on_host(tensors: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """Contiguous CPU tensors with the same values: the very ones, where they are that already."""
+    # Each wait for a GPU is slow while other processes use it, so small tensors share one.
+    small = {
+        index: tensor.to("cpu", non_blocking=True)
+        for index, tensor in enumerate(tensors)
+        if tensor.is_cuda and tensor.nbytes < LARGE_TENSOR and tensor.is_contiguous()
+    }
+    for device in {tensors[index].device for index in small}:
+        torch.cuda.current_stream(device).synchronize()
+    for index, tensor in enumerate(tensors):
+        tensor = small.get(index, tensor)
+        if not tensor.is_cpu and not tensor.is_contiguous():
+            # cpu() would first make a contiguous copy on the device, and so raise its peak memory.
+            stored = tensor.as_strided((_span(tensor),), (1,)).cpu()
+            tensor = stored.as_strided(tensor.shape, tensor.stride())
+        yield tensor.cpu().resolve_conj().resolve_neg().contiguous()
+
+
+def _handle(tensor: torch.Tensor, shared: Path | None, round_: int | None) -> TensorHandle:
     dtype, shape = tensor.dtype, tuple(tensor.shape)
     if tensor.nbytes == 0:
         return TensorHandle(dtype, shape, None, b"")
-    data = _bytes_of(tensor)
-    if tensor.nbytes < LARGE_TENSOR:
-        return TensorHandle(dtype, shape, None, pickle.PickleBuffer(data))
-    if key is None:
-        digest = hashlib.sha256(f"{dtype}{shape}".encode())
-        digest.update(data)
-        key = f"{round_}-{digest.hexdigest()}"
-    if shared is not None and _write_shared(shared / key, data):
-        return TensorHandle(dtype, shape, key, None)
-    return TensorHandle(dtype, shape, key, pickle.PickleBuffer(data))
+    if shared is not None and tensor.nbytes >= LARGE_TENSOR:
+        keys = (
+            [uuid.uuid4().hex]
+            if round_ is None
+            else [_likely_key(tensor, round_), uuid.uuid4().hex]
+        )
+        for key in keys:
+            if _is_shared(tensor, shared / key):
+                return TensorHandle(dtype, shape, key, None)
+    return TensorHandle(dtype, shape, None, pickle.PickleBuffer(bytes_of(tensor)))
 
 
-def _write_shared(path: Path, data: Any) -> bool:
-    """Whether the caller will get `data` without this rank sending it.
+def _likely_key(tensor: torch.Tensor, round_: int) -> str:
+    """The same for equal tensors, and rarely for others. It reads only a sample."""
+    data = tensor.view(-1).view(torch.uint8)
+    sample = data[:: len(data) // _SAMPLED_BYTES | 1].contiguous()
+    hashed = hashlib.sha256(f"{round_}{tensor.dtype}{tensor.shape}".encode())
+    hashed.update(bytes_of(sample))
+    return hashed.hexdigest()
 
-    Whoever creates the file answers for its content: if that does not fit, the file stays empty
-    and its creator sends the content inline.
-    """
-    try:
-        with path.open("xb", buffering=0) as file:
-            rest = memoryview(data)
-            if is_full(path.parent, rest.nbytes + _SPARED_SHARED_MEMORY):
-                return False
-            while rest:
-                rest = rest[file.write(rest) :]
-    except FileExistsError:
-        return True
-    except OSError:
+
+def _is_shared(tensor: torch.Tensor, path: Path) -> bool:
+    """Whether the file has the tensor's bytes, which the first rank to come writes into it."""
+    with suppress(OSError), path.open("ab", buffering=0) as file:
+        os.lockf(file.fileno(), os.F_LOCK, 0)
+        if size := os.fstat(file.fileno()).st_size:
+            is_whole = size == tensor.nbytes
+            return is_whole and _has_same_bytes(
+                tensor, _from_file(tensor.dtype, tensor.shape, path)
+            )
+        rest = memoryview(bytes_of(tensor))
+        if not is_full(path.parent, rest.nbytes + _SPARED_SHARED_MEMORY):
+            with suppress(OSError):
+                while rest:
+                    rest = rest[file.write(rest) :]
+                return True
+            file.truncate(0)
+    return False
+
+
+def _from_block(
+    message: Message, block: torch.Tensor | None, earlier: Sequence[Packed]
+) -> dict[int, torch.Tensor]:
+    """By index. Where a peer's block has the same, its tensors serve, and this block is freed."""
+    tensors = {}
+    for index, (dtype, shape, _, _, offset) in enumerate(message.handles):
+        if offset is not None:
+            assert block is not None
+            size = torch.Size(shape).numel() * dtype.itemsize
+            tensors[index] = block[offset : offset + size].view(dtype).view(shape)
+    for peer in earlier:
+        if len(peer.tensors) == len(message.handles) and all(
+            _has_same_bytes(peer.tensors[index], tensor) for index, tensor in tensors.items()
+        ):
+            return {index: peer.tensors[index] for index in tensors}
+    return tensors
+
+
+def _has_same_bytes(left: torch.Tensor, right: torch.Tensor) -> bool:
+    if (left.dtype, left.shape, left.device) != (right.dtype, right.shape, right.device):
         return False
-    return True
+    is_aligned = not (left.nbytes % 8 or left.storage_offset() * left.itemsize % 8)
+    words = torch.int64 if is_aligned else torch.uint8
+    return torch.equal(left.view(-1).view(words), right.view(-1).view(words))
 
 
-def _from_data(handle: TensorHandle) -> torch.Tensor:
+def _from_data(handle: TensorHandle, index: int, earlier: Sequence[Packed]) -> torch.Tensor:
+    """A large one that a peer has sent too is not kept twice."""
     if not handle.data:
         return torch.empty(handle.shape, dtype=handle.dtype, device="cpu")
-    return torch.frombuffer(handle.data, dtype=handle.dtype).view(handle.shape)
+    own = torch.frombuffer(handle.data, dtype=handle.dtype).view(handle.shape)
+    if own.nbytes < LARGE_TENSOR:
+        return own
+    peers = (tensor for peer in earlier for tensor in peer.tensors[index : index + 1])
+    return next((tensor for tensor in peers if _has_same_bytes(tensor, own)), own)
 
 
-def _from_file(handle: TensorHandle, path: Path) -> torch.Tensor:
+def _from_file(dtype: torch.dtype, shape: tuple[int, ...], path: Path) -> torch.Tensor:
     # Unlike mmap, this keeps no descriptor open, and a model can have thousands of tensors.
-    count = torch.Size(handle.shape).numel()
-    flat = torch.from_file(str(path), shared=False, size=count, dtype=handle.dtype, device="cpu")
-    return flat.view(handle.shape)
+    count = torch.Size(shape).numel()
+    return torch.from_file(str(path), shared=False, size=count, dtype=dtype, device="cpu").view(
+        shape
+    )

@@ -14,8 +14,8 @@ from gradparity._parity.arithmetic import Arithmetic, Mean, perturb, restoring
 from gradparity._parity.batches import fresh_copy
 from gradparity._parity.recipe import compute_loss, share_of
 from gradparity._randomness import RandomState, random_state, set_random_state
-from gradparity._shards.assemble import digest
 from gradparity._shards.compat import plain_data
+from gradparity._shards.digests import digest
 from gradparity._shards.plain import Attributes, PlainModel, generator_states, load_generator_states
 from gradparity._tolerance.noise import Perturbation
 

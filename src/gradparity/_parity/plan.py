@@ -64,7 +64,8 @@ class Check:
         """A rank that sent nothing still has what it sent for `otherwise`."""
         earlier = otherwise.by_rank if otherwise is not None else {}
         shards = {r: earlier.get(r, {}) if s is None else s for r, s in enumerate(by_rank)}
-        return Gathered(shards, self.layout, self.reference.plain.first_names)
+        plain = self.reference.plain
+        return Gathered(shards, self.layout, plain.first_names, device=plain.device)
 
     def buffers_of(self, by_rank: Sequence[Shards], dp_rank: int) -> Gathered:
         """One data rank's own buffers. A sharded buffer is everyone's."""

@@ -36,9 +36,10 @@ from gradparity._parity.recipe import (
 from gradparity._parity.restart import Checkpointing
 from gradparity._randomness import derive_seed, random_state, seed_all
 from gradparity._record.probes import RankProbes
+from gradparity._shards.borrowing import borrowing
 from gradparity._shards.compat import plain_data
 from gradparity._shards.names import Names
-from gradparity._shards.plain import borrowing, generator_states
+from gradparity._shards.plain import generator_states
 from gradparity._shards.reader import ModelReader
 from gradparity._shards.shard import Shards, shard_of
 from gradparity._tolerance.optimizers import Settings, read_settings, summarize_state, unwrapped

@@ -16,9 +16,10 @@ from gradparity._parity.arithmetic import Arithmetic, grad_dtype
 from gradparity._parity.passes import Replayer, in_reference
 from gradparity._parity.recipe import Optimization, Recipe, build_model, make_optimization
 from gradparity._randomness import RandomState, set_random_state
+from gradparity._shards.borrowing import borrowing
 from gradparity._shards.compat import cloned, is_plain, is_quantized
 from gradparity._shards.names import Names, matching
-from gradparity._shards.plain import PlainModel, borrowing, materialize
+from gradparity._shards.plain import PlainModel, materialize
 from gradparity._shards.reader import ParamFacts
 from gradparity._tolerance.optimizers import Settings, States, read_settings, unwrapped
 

@@ -19,7 +19,8 @@ from gradparity._parity.batches import Feed
 from gradparity._parity.recipe import Optimization
 from gradparity._parity.scorecard import Mismatch, Scorecard
 from gradparity._randomness import derive_seed, seed_all
-from gradparity._shards.assemble import Gathered, digest
+from gradparity._shards.assemble import Gathered
+from gradparity._shards.digests import digest
 from gradparity._tolerance.compare import Verdict, compare
 from gradparity._tolerance.noise import Tensors
 from gradparity._tolerance.values import exactly

@@ -7,13 +7,15 @@ puts what it excused into the report. Each kind has a test with a fault hidden i
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
 
 from gradparity._diagnosis.diagnose import diagnose
 from gradparity._diagnosis.failure import Evidence
 from gradparity._errors import HealthCheckError
 from gradparity._findings import Comparison, Exemption, Finding, Sharpness
 from gradparity._shards.assemble import FullTensor
+from gradparity._shards.digests import start_digests
 from gradparity._tolerance.compare import Result
 from gradparity._tolerance.noise import Tensors
 from gradparity._wording import some
@@ -72,7 +74,8 @@ class _Remarks:
 class Scorecard:
     def __init__(self, waived: Collection[str]) -> None:
         self._waived = waived
-        self.comparisons: list[Comparison] = []
+        self._comparisons: list[Comparison] = []
+        self._hashing: dict[int, Future[str]] = {}
         self.losses: list[float] = []
         self.reference_losses: list[float] = []
         self.had_gradient: set[str] = set()
@@ -86,6 +89,11 @@ class Scorecard:
         self._caveats: dict[str, _Remarks] = {}
         self._exempted: dict[tuple[str, str, str], tuple[set[int], dict[str, None]]] = {}
         self._sharpness: dict[str, float] = {}
+
+    @property
+    def comparisons(self) -> list[Comparison]:
+        self._await_digests()
+        return self._comparisons
 
     def note(self, text: str, about: Iterable[object] | None = None) -> None:
         """A fact that asks nothing of the user. With an empty `about`, nothing is noted."""
@@ -146,7 +154,12 @@ class Scorecard:
 
     def score(self, stage: str, step: int, results: Sequence[Result]) -> None:
         """Puts a stage's results into the report, once."""
-        for result in results:
+        digests = start_digests([result.contents for result in results])
+        if any(isinstance(digest, Future) for digest in digests):
+            self._await_digests()  # or tensors that wait to be hashed would pile up
+        for result, digest in zip(results, digests, strict=True):
+            if isinstance(digest, Future):
+                self._hashing[len(self._comparisons)] = digest
             verdict = result.verdict
             comparison = Comparison(
                 stage=stage,
@@ -154,10 +167,10 @@ class Scorecard:
                 name=result.name,
                 error=verdict.error,
                 tolerance=verdict.tolerance,
-                digest=result.digest,
+                digest=digest if isinstance(digest, str) else "",
                 resolution=verdict.resolution,
             )
-            self.comparisons.append(comparison)
+            self._comparisons.append(comparison)
             if result.passed:
                 self._note_exemptions(stage, step, result)
         if stage == "grad":
@@ -182,6 +195,11 @@ class Scorecard:
             return None
         bluntest = max(self._sharpness, key=self._sharpness.__getitem__)
         return Sharpness(min(self._sharpness.values()), self._sharpness[bluntest], bluntest)
+
+    def _await_digests(self) -> None:
+        while self._hashing:
+            index, digest = self._hashing.popitem()
+            self._comparisons[index] = replace(self._comparisons[index], digest=digest.result())
 
     def _note_exemptions(self, stage: str, step: int, result: Result) -> None:
         """Those whose evidence the rule itself has drawn from the reference's replays."""

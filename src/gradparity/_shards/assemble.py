@@ -1,17 +1,17 @@
 """Joins the ranks' shards into full tensors, and keeps apart the replicas that differ."""
 
-import ctypes
-import hashlib
 import math
 import mmap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradparity._mesh import Layout
+from gradparity._shards.digests import Content
 from gradparity._shards.shard import Shard, Shards, put, size_of, take
 
 # Larger tensors are joined anew at each use, so that the caller never holds a second whole model.
@@ -28,6 +28,12 @@ class Replica:
 
     tensor: Tensor
     ranks: tuple[int, ...]
+    unjoined: Content | None = None
+    """The same values, where `tensor` is a copy too large to be kept."""
+
+    @property
+    def content(self) -> Content:
+        return self.unjoined or Content.of(self.tensor)
 
 
 @dataclass(frozen=True)
@@ -48,7 +54,8 @@ class FullTensor:
 class Gathered(Mapping[str, FullTensor]):
     """The tensors of one stage, under the reference's first name for each.
 
-    Where replicas differ, the first is the one that ranks at position `model_rank` hold.
+    Where replicas differ, the first is the one that ranks at position `model_rank` hold. Large
+    tensors are joined on `device`, if one is given.
     """
 
     def __init__(
@@ -57,8 +64,9 @@ class Gathered(Mapping[str, FullTensor]):
         layout: Layout,
         first_names: Mapping[str, str] | None = None,
         model_rank: int = 0,
+        device: torch.device | None = None,
     ) -> None:
-        self.by_rank = by_rank
+        self.by_rank, self._device = by_rank, device
         self._layout, self._first_names, self._model_rank = layout, first_names, model_rank
         self._cache: dict[str, FullTensor] = {}
         self._held: dict[str, dict[str, list[Held]]] = {}
@@ -72,7 +80,7 @@ class Gathered(Mapping[str, FullTensor]):
 
     def __getitem__(self, name: str) -> FullTensor:
         full = self._cache.get(name) or assemble(
-            list(self._held[name].values()), self._layout, self._model_rank
+            list(self._held[name].values()), self._layout, self._model_rank, self._device
         )
         if math.prod(full.shards[0][1].shape) <= _CACHED_ELEMENTS:
             self._cache[name] = full
@@ -90,7 +98,7 @@ class Gathered(Mapping[str, FullTensor]):
     def seen_from(self, model_rank: int) -> "Gathered":
         if model_rank == self._model_rank:
             return self
-        return Gathered(self.by_rank, self._layout, self._first_names, model_rank)
+        return Gathered(self.by_rank, self._layout, self._first_names, model_rank, self._device)
 
     def shards(self, name: str) -> list[Held]:
         """Without joining them."""
@@ -129,7 +137,12 @@ class _Version:
     ranks: list[int]
 
 
-def assemble(groups: Sequence[Sequence[Held]], layout: Layout, model_rank: int) -> FullTensor:
+def assemble(
+    groups: Sequence[Sequence[Held]],
+    layout: Layout,
+    model_rank: int,
+    device: torch.device | None = None,
+) -> FullTensor:
     """Each group tiles the tensor once or more. Weights tied across stages give several groups."""
 
     def is_foreign(ranks: Iterable[int]) -> bool:
@@ -153,8 +166,13 @@ def assemble(groups: Sequence[Sequence[Held]], layout: Layout, model_rank: int) 
         for index in range(max(map(len, places), default=1)):
             chosen = [versions[index if index < len(versions) else 0] for versions in places]
             ranks = {r for versions in places for v in versions[index:][:1] for r in v.ranks}
-            tensor = _join([version.shard for version in chosen], shards[0][1].shape, example)
-            _add_replica(replicas, Replica(tensor, tuple(sorted(ranks))))
+            parts, shape = [version.shard for version in chosen], shards[0][1].shape
+            is_large = math.prod(shape) > _CACHED_ELEMENTS
+            tensor = _join(parts, shape, example, device if is_large else None)
+            unjoined = Content(tensor.dtype, shape, partial(_pieces, parts, shape, example))
+            _add_replica(
+                replicas, Replica(tensor, tuple(sorted(ranks)), unjoined if is_large else None)
+            )
     return FullTensor(tuple(replicas), shards, tuple(sorted(unequal)))
 
 
@@ -167,7 +185,7 @@ def _with_fitting_boxes(group: Sequence[Held]) -> Sequence[Held]:
 def _add_replica(replicas: list[Replica], new: Replica) -> None:
     for index, known in enumerate(replicas):
         if same_bits(known.tensor, new.tensor):
-            replicas[index] = Replica(known.tensor, tuple(sorted({*known.ranks, *new.ranks})))
+            replicas[index] = replace(known, ranks=tuple(sorted({*known.ranks, *new.ranks})))
             return
     replicas.append(new)
 
@@ -228,25 +246,58 @@ def _unequal(versions: Sequence[_Version], layout: Layout) -> list[int]:
     ]
 
 
-def _join(shards: Sequence[Shard], shape: tuple[int, ...], example: Tensor) -> Tensor:
+def _join(
+    shards: Sequence[Shard], shape: tuple[int, ...], example: Tensor, device: torch.device | None
+) -> Tensor:
     if len(shards) == 1 and shards[0].terms == 1 and size_of(shards[0]) == math.prod(shape):
         data = shards[0].data
         return example.new_zeros(shape) if data is None else data.reshape(shape)
-    full = _zeros(shape, example)
+    full = _zeros(shape, example.dtype, device or example.device)
+    if pieces := _in_order(shards, shape, example.dtype):
+        for place, piece in zip(
+            full.view(-1).split([p.numel() for p in pieces]), pieces, strict=True
+        ):
+            place.view(piece.shape).copy_(piece)
+        return full
     is_sum = any(shard.terms > 1 for shard in shards)
     for shard in shards:
         if shard.data is not None:
-            data = shard.data.to(full.dtype).flatten()
+            data = shard.data.to(full.device, full.dtype).flatten()
             put(full, shard, take(full, shard) + data * shard.weight if is_sum else data)
     return full
 
 
-def _zeros(shape: tuple[int, ...], example: Tensor) -> Tensor:
+def _pieces(shards: Sequence[Shard], shape: tuple[int, ...], example: Tensor) -> list[Tensor]:
+    return _in_order(shards, shape, example.dtype) or [_join(shards, shape, example, None)]
+
+
+def _in_order(shards: Sequence[Shard], shape: tuple[int, ...], dtype: torch.dtype) -> list[Tensor]:
+    """The shards' values, if laid end to end they are the tensor, as FSDP's are. Otherwise none."""
+    by_start: dict[int, Tensor] = {}
+    for shard in shards:
+        if shard.data is None or shard.data.dtype != dtype or shard.terms > 1 or shard.order:
+            return []
+        if shard.box is None:
+            by_start[shard.span[0] if shard.span else 0] = shard.data
+        elif (
+            not shard.span
+            and len(shard.box[0]) == 1
+            and shard.box[1:] == tuple(((0, n),) for n in shape[1:])
+        ):
+            by_start[shard.box[0][0][0] * math.prod(shape[1:])] = shard.data
+    pieces, end = [], 0
+    while end in by_start:
+        pieces.append(by_start.pop(end))
+        end += pieces[-1].numel()
+    return pieces if len(pieces) == len(shards) and end == math.prod(shape) else []
+
+
+def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Large ones bypass the heap, which would keep the room of each long after it is freed."""
-    size = math.prod(shape) * example.itemsize
-    if size < _MAPPED_BYTES or not example.is_cpu:
-        return example.new_zeros(shape)
-    return torch.frombuffer(mmap.mmap(-1, size), dtype=example.dtype).view(shape)
+    size = math.prod(shape) * dtype.itemsize
+    if size < _MAPPED_BYTES or device.type != "cpu":
+        return torch.zeros(shape, dtype=dtype, device=device)
+    return torch.frombuffer(mmap.mmap(-1, size), dtype=dtype).view(shape)
 
 
 def same_bits(left: Tensor, right: Tensor) -> bool:
@@ -255,6 +306,9 @@ def same_bits(left: Tensor, right: Tensor) -> bool:
         return True
     if left.dtype != right.dtype or left.shape != right.shape:
         return False
+    if left.device != right.device:
+        device = right.device if left.is_cpu else left.device
+        left, right = left.to(device), right.to(device)
     if left.is_complex():
         return same_bits(torch.view_as_real(left), torch.view_as_real(right))
     integers = INTEGERS[left.dtype.itemsize]
@@ -263,14 +317,3 @@ def same_bits(left: Tensor, right: Tensor) -> bool:
     if left.dtype.itemsize == 1 or not left.is_floating_point():
         return False
     return bool(((left == right) | (left.isnan() & right.isnan())).all())
-
-
-def digest(*tensors: Tensor) -> str:
-    """128 bits of the SHA-256 of the tensors' dtypes, shapes and bytes."""
-    hashed = hashlib.sha256()
-    for tensor in tensors:
-        data = tensor.cpu().contiguous()
-        hashed.update(f"{data.dtype}{tuple(data.shape)}".encode())
-        if data.nbytes:
-            hashed.update((ctypes.c_char * data.nbytes).from_address(data.data_ptr()))
-    return hashed.hexdigest()[:32]

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from gradparity._shards.assemble import FullTensor, digest
+from gradparity._shards.assemble import FullTensor
+from gradparity._shards.digests import Content
 from gradparity._tolerance.noise import Tensors
 
 MARGIN = 8
@@ -83,7 +84,8 @@ class Result:
 
     name: str
     verdict: Verdict
-    digest: str = ""
+    contents: tuple[Content, ...] = ()
+    """Of each replica, for the report's digest."""
     replica: int = 0
     replicas: int = 1
     unequal_replicas: tuple[int, ...] = ()
@@ -103,7 +105,7 @@ class Result:
 @dataclass
 class _Seen:
     name: str
-    digest: str = ""
+    contents: tuple[Content, ...] = ()
     replicas: int = 0
     unequal_replicas: tuple[int, ...] = ()
     problem: str = ""
@@ -139,12 +141,12 @@ def compare(
 
 
 def worst_of(first: Sequence[Result], *others: Sequence[Result]) -> list[Result]:
-    """For each name, the result that came closest to failing, under the first one's digest."""
+    """For each name, the result that came closest to failing, with the first one's contents."""
     worst = {result.name: result for result in first}
     for result in (result for results in others for result in results):
         known = worst.setdefault(result.name, result)
         if _severity(result) > _severity(known):
-            worst[result.name] = replace(result, digest=known.digest)
+            worst[result.name] = replace(result, contents=known.contents)
     return list(worst.values())
 
 
@@ -168,8 +170,8 @@ def _describe(name: str, full: FullTensor | None, expected: Tensor) -> _Seen:
             f"its shape is {shape} on the ranks and {tuple(expected.shape)} in the reference. "
             "If it is a shard, say so with Setup(layouts=...)"
         )
-    hashed = digest(*(replica.tensor for replica in full.replicas))
-    return _Seen(name, hashed, len(full.replicas), full.unequal_replicas, problem)
+    contents = tuple(replica.content for replica in full.replicas)
+    return _Seen(name, contents, len(full.replicas), full.unequal_replicas, problem)
 
 
 def _result(seen: _Seen) -> Result:
@@ -179,7 +181,7 @@ def _result(seen: _Seen) -> Result:
     return Result(
         name=seen.name,
         verdict=verdicts[worst],
-        digest=seen.digest,
+        contents=seen.contents,
         replica=worst,
         replicas=seen.replicas,
         unequal_replicas=seen.unequal_replicas,

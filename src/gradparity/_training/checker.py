@@ -240,7 +240,7 @@ def _follow(
 
 
 def _take_verdict(check: ProgramCheck, step: int, judged: UpdateJudged) -> None:
-    check.card.comparisons += judged.comparisons
+    check.card.comparisons.extend(judged.comparisons)
     for each in judged.exemptions:
         check.card.exempt(
             each.kind, each.stage, step, each.names, evidence=True, detail=each.evidence

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from gradparity._nested import map_tensors
-from gradparity._shards.assemble import digest
 from gradparity._shards.compat import plain_data
+from gradparity._shards.digests import digest
 from gradparity._wording import counted, name_ranks
 
 Place = tuple[Any, int]

@@ -22,7 +22,7 @@ from gradparity._parity.compat import tf32
 from gradparity._parity.events import OptimizerView
 from gradparity._randomness import derive_seed, random_state, seed_all
 from gradparity._record.probes import RankProbes
-from gradparity._shards.assemble import digest
+from gradparity._shards.digests import digest
 from gradparity._shards.names import Names, join
 from gradparity._shards.reader import ModelReader
 from gradparity._shards.shard import Shard, shard_of, size_of

@@ -1,0 +1,91 @@
+"""The digests that a report keeps of the ranks' tensors, taken while the check goes on."""
+
+import ctypes
+import hashlib
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+# A smaller tensor is hashed in less time than it takes to hand it to a thread.
+_WORTH_A_THREAD = 1 << 18
+_STAGED_BYTES = 1 << 23
+_MOST_THREADS = 16
+
+
+class Content(NamedTuple):
+    """A tensor's values, without the copy that joining its shards makes."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    pieces: Callable[[], Sequence[Tensor]]
+    """One after the other, they have its elements in order."""
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Content":
+        return cls(tensor.dtype, tuple(tensor.shape), lambda: [tensor])
+
+
+def digest(*tensors: Tensor) -> str:
+    """128 bits of the SHA-256 of the tensors' dtypes, shapes and bytes."""
+    return _digest([Content.of(tensor.cpu()) for tensor in tensors])
+
+
+def start_digests(tensors: Sequence[Sequence[Content]]) -> list[str | Future[str]]:
+    """For each entry, the `digest` of its replicas, or "" if it has none.
+
+    Large ones are left to threads, which end when they are done. Until then their tensors must
+    not change, and none may still be in the making on the GPU.
+    """
+    sizes = [sum(math.prod(c.shape) * c.dtype.itemsize for c in own) for own in tensors]
+    large = [index for index, size in enumerate(sizes) if size >= _WORTH_A_THREAD]
+    started = {}
+    if large:
+        pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+        # One tensor cannot be shared out among threads, so the largest must not come last.
+        for index in sorted(large, key=lambda index: -sizes[index]):
+            started[index] = pool.submit(_digest, tensors[index])
+        pool.shutdown(wait=False)
+    return [started.get(i) or (_digest(own) if own else "") for i, own in enumerate(tensors)]
+
+
+def _digest(contents: Iterable[Content]) -> str:
+    hashed = hashlib.sha256()
+    for content in contents:
+        hashed.update(f"{content.dtype}{content.shape}".encode())
+        for piece in content.pieces():
+            for part in _on_host(piece.contiguous()) if piece.nbytes else ():
+                hashed.update(bytes_of(part))
+    return hashed.hexdigest()[:32]
+
+
+def _on_host(tensor: Tensor) -> Iterator[Tensor]:
+    """Each part is good until the next is asked for."""
+    if tensor.is_cpu or tensor.nbytes < _WORTH_A_THREAD:
+        yield tensor.cpu()
+        return
+    stage = torch.empty(_STAGED_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+    with _beside_the_check(tensor.device):
+        for part in tensor.view(-1).view(torch.uint8).split(_STAGED_BYTES):
+            yield stage[: len(part)].copy_(part)
+
+
+@contextmanager
+def _beside_the_check(device: torch.device) -> Iterator[None]:
+    """On the check's own stream, each copy would wait for the reference's kernels."""
+    stream = torch.cuda.Stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.stream(stream):
+        yield
+
+
+def bytes_of(tensor: Tensor) -> Any:
+    """A view of a contiguous CPU tensor's memory, for any dtype and without NumPy."""
+    view = (ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())
+    view.owner = tensor  # type: ignore[attr-defined]
+    return view
