@@ -9,11 +9,11 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from gradparity._diagnosis.diagnose import diagnose
 from gradparity._errors import WorkerError
 from gradparity._findings import Finding
 from gradparity._parity import health
 from gradparity._parity.batches import Join
+from gradparity._parity.causes import FailedPass
 from gradparity._parity.events import BackwardDone, mean_losses
 from gradparity._parity.first_pass import comparable, first_pass
 from gradparity._parity.passes import End, Pass
@@ -96,6 +96,9 @@ class _Attempt:
     @property
     def failed_grads(self) -> list[Result]:
         return [result for result in self.grads if not result.passed]
+
+    def failure(self, actual: Gathered | None) -> FailedPass:
+        return FailedPass(self.replay, self.done, self.expected, actual, self.grads)
 
 
 def check_backward(check: Check, state: State, events: Sequence[BackwardDone]) -> Backward:
@@ -196,7 +199,7 @@ def _best_attempt(
 
     if batch in ("global", "across_ranks"):
         return attempt(replace(per_rank, reading=forced_reading(per_rank, batch, question)))
-    candidates = []
+    candidates, further = [], []
     if batch == "auto" and question.may_have_other_readings():
         own = distance(per_rank, question.per_rank)
         candidates.append((own, per_rank))
@@ -207,6 +210,8 @@ def _best_attempt(
                 # Its noise may be far larger, and must not excuse ranks that are further from it.
                 if done is not None and (other := distance(replay, done)) < own:
                     candidates.append((other, replay))
+                elif done is not None:
+                    further.append(replay)
     best = None
     for _, replay in sorted(candidates, key=lambda pair: pair[0]) or [(0.0, per_rank)]:
         tried = attempt(replay)
@@ -215,6 +220,10 @@ def _best_attempt(
         if best is None or (tried.has_right_loss and not best.has_right_loss):
             best = tried
     assert best is not None
+    # The ranks have failed. A reading that gives their loss says best what else they got wrong.
+    for tried in map(attempt, () if best.has_right_loss else further):
+        if tried.has_right_loss and tried.failed_grads:
+            return tried
     return best
 
 
@@ -296,40 +305,8 @@ def _check_loss(attempt: _Attempt, losses: Mapping[int, float], actual: Gathered
     card.score("loss", step, [replace(result, name="loss")])
     if result.passed:
         return
-    # One number shows little of its cause, but the gradients that follow from it may.
-    behind = _diagnose_grads(attempt, actual)
-    factors = [finding.factor for finding in behind if finding.factor is not None]
-    evidence = replay.check.evidence(factors=factors, mistakes=replay.mistakes)
-    expected = {LOSS: replay.outputs(attempt.done)[LOSS]}
-    (finding,) = diagnose(
-        "loss", step, [result], _as_tensors(losses, expected[LOSS]), expected, evidence
-    )
-    rounded = [f for f in behind if f.cause == "precision"]
-    if finding.cause == "unknown" and 2 * len(rounded) > len(behind):
-        finding = replace(finding, cause="precision", detail=rounded[0].detail)
-    elif finding.cause == "unknown" and _replicas_differ(replay, losses, result.verdict.allowed):
-        detail = "ranks that have the same data got different losses"
-        finding = replace(finding, cause="replicas_differ", detail=detail)
-    elif finding.cause == "unknown" and attempt.grads and not behind:
-        offset = card.losses[-1] - card.reference_losses[-1]
-        detail = _describe_offset(offset, result.verdict.allowed, replay.check.layout.axes)
-        finding = replace(finding, cause="offset", detail=detail)
-    sides = f"{card.losses[-1]:.7g} on the ranks against {card.reference_losses[-1]:.7g}"
-    finding = replace(
-        finding,
-        name="loss",
-        detail="; ".join(filter(None, [sides, finding.detail])),
-        ranks=_wrong_ranks(attempt, losses, result.verdict.allowed) or finding.ranks,
-    )
-    raise _failure([finding], attempt)
-
-
-def _describe_offset(offset: float, allowed: float, axes: Mapping[str, int]) -> str:
-    detail = f"it is off by {offset:.4g}, and yet the gradients are right"
-    for axis, size in axes.items():
-        if size > 1 and abs(abs(offset) - math.log(size)) <= allowed:
-            return f"{detail}; that is the logarithm of the size of axis {axis!r}"
-    return detail
+    mean = _as_tensors(losses, replay.outputs(attempt.done)[LOSS])
+    raise _failure([attempt.failure(actual).loss_finding(result, mean, losses)], attempt)
 
 
 def _check_grads(attempt: _Attempt, actual: Gathered | None) -> Deferred | None:
@@ -339,7 +316,7 @@ def _check_grads(attempt: _Attempt, actual: Gathered | None) -> Deferred | None:
 
     def failure() -> PassMismatch:
         check.card.score("grad", replay.step, failed)
-        return _failure(_diagnose_grads(attempt, actual), attempt)
+        return _failure(attempt.failure(actual).grad_findings(), attempt)
 
     # Behind a hook of the reference's, which may clip, only a reduction can still be to come.
     may_be_mended = check.overrides.after_backward and (
@@ -347,7 +324,7 @@ def _check_grads(attempt: _Attempt, actual: Gathered | None) -> Deferred | None:
     )
     if failed and not may_be_mended:
         check.card.score("grad", replay.step, attempt.grads)
-        raise _failure(_diagnose_grads(attempt, actual), attempt)
+        raise _failure(attempt.failure(actual).grad_findings(), attempt)
     check.card.score("grad", replay.step, passed)
     _note_what_widened(replay, passed)
     return Deferred([result.name for result in failed], failure) if failed else None
@@ -391,20 +368,6 @@ def _remark_on_split(question: SplitQuestion, matched: StepReplay) -> None:
         )
 
 
-def _diagnose_grads(attempt: _Attempt, actual: Gathered | None) -> list[Finding]:
-    if actual is None:
-        return []
-    replay, card = attempt.replay, attempt.replay.check.card
-    same_loss = card.losses[-1] == replay.mean_loss(attempt.done.ends)
-    evidence = replay.check.evidence(
-        own_gradients=replay.own_gradients,
-        earlier=replay.earlier,
-        lower_precisions=lambda: replay.lower_precisions(same_loss),
-        mistakes=replay.mistakes,
-    )
-    return diagnose("grad", replay.step, attempt.failed_grads, actual, attempt.expected, evidence)
-
-
 def _failure(findings: Sequence[Finding], attempt: _Attempt) -> PassMismatch:
     replay, check = attempt.replay, attempt.replay.check
     is_cut = check.layout.world_size > check.layout.dp_size or check.overrides.forward_backward
@@ -414,23 +377,6 @@ def _failure(findings: Sequence[Finding], attempt: _Attempt) -> PassMismatch:
             "Inductor it draws masks that no reference can match. Check again with dropout off."
         )
     return PassMismatch(findings, replay)
-
-
-def _wrong_ranks(attempt: _Attempt, losses: Mapping[int, float], allowed: float) -> tuple[int, ...]:
-    if attempt.replay.reading.is_joined:
-        return ()
-    ends, dp_rank = attempt.done.ends, attempt.replay.check.layout.dp_rank
-    return tuple(
-        r for r, loss in losses.items() if not abs(loss - ends[dp_rank(r)].loss) <= allowed
-    )
-
-
-def _replicas_differ(replay: StepReplay, losses: Mapping[int, float], allowed: float) -> bool:
-    layout = replay.check.layout
-    if "cp" in layout.axes:  # there each rank has the loss of its own tokens
-        return False
-    first = {layout.dp_rank(rank): loss for rank, loss in reversed(list(losses.items()))}
-    return any(abs(loss - first[layout.dp_rank(r)]) > allowed for r, loss in losses.items())
 
 
 def _as_tensors(losses: Mapping[int, float], like: Tensor) -> dict[str, FullTensor]:

@@ -122,7 +122,8 @@ def run_check(plan: Plan, launcher: Launcher) -> Report:
                 _resume(check, updates, state, past, inbox, launcher)
         except PassMismatch as mismatch:
             findings = mismatch.findings
-            origin = None if has_restarted else find_origin(mismatch, launcher, isolated)
+            if not has_restarted:
+                findings, origin = find_origin(mismatch, launcher, isolated)
         except Mismatch as mismatch:
             findings = mismatch.findings
         else:

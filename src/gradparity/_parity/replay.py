@@ -1,6 +1,5 @@
 """One step's forward and backward on the reference, in every variation that a stage asks for."""
 
-import itertools
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,21 +8,17 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from gradparity._diagnosis.failure import Mistake
-from gradparity._diagnosis.origin import Trace, tracing, tracing_params
 from gradparity._parity.arithmetic import Arithmetic, perturb, restoring, rounding_unit
 from gradparity._parity.events import BackwardDone
 from gradparity._parity.passes import End, Pass, Start
 from gradparity._parity.plan import Check, State
 from gradparity._tolerance.compare import eps
 from gradparity._tolerance.noise import Perturbation, Replays, Tensors
-from gradparity._wording import name_dtype
 
 LOSS = "(loss)"
 """The loss's key beside the gradients. A parameter may be called `loss`."""
 _REPEATS = 3
 _RESCALING = (0.05, 0.45)
-_MISCOUNTS = {0: "is lost", 2: "is counted twice"}
 
 
 @dataclass(frozen=True)
@@ -143,73 +138,6 @@ class StepReplay:
             replace(declared, autocast=precision.compute),
         ]
 
-    def traced(self, dp_rank: int, perturbation: Perturbation | None = None) -> Trace:
-        """One data rank's pass, module by module."""
-        plain, starts = self.check.reference.plain, self.reading.starts
-        start = (starts if len(starts) > 1 else self.rank_starts)[dp_rank]
-        with tracing(plain.model, plain.names) as trace, tracing_params(plain.params, trace):
-            if perturbation is None:
-                self.run([start])
-            else:
-                self.perturbed(perturbation, [start])
-        return trace
-
-    def own_gradients(self) -> Iterator[Tensors]:
-        starts = self.reading.starts if len(self.reading.starts) > 1 else self.rank_starts
-        if len(starts) > 1:
-            yield from (self.run([start]).grads for start in starts)
-
-    def mistakes(self) -> Iterator[Mistake]:
-        """The loss and the gradients that each common mistake would give."""
-        count = self.check.plan.accumulate
-        if self.reading.is_joined:
-            detail = "the plain model gives the same when it too is run on each batch apart"
-            yield Mistake("depends_on_split", detail, self.outputs(self.run(self.rank_starts)))
-        if count > 1:
-            last = [replace(s, micro_batches=s.micro_batches[-1:]) for s in self.rank_starts]
-            grads = {name: grad / count for name, grad in self.run(last).grads.items()}
-            yield Mistake("not_accumulated", "it is the gradient of the last micro-batch", grads)
-            for index, (weight, fate) in itertools.product(range(count), _MISCOUNTS.items()):
-                weights = [weight if other == index else 1 for other in range(count)]
-                done = self.run([replace(start, weights=weights) for start in self.rank_starts])
-                detail = f"micro-batch {index} of {count} (from 0) {fate}"
-                yield Mistake("not_accumulated", detail, self.outputs(done))
-        for training, mode in ((False, "eval"), (True, "train")):
-            if any(own["training"] != training for own in self.rank_starts[0].attributes):
-                starts = [_in_mode(start, training) for start in self.reading.starts]
-                detail = f"the plain model gives the same in {mode} mode"
-                try:
-                    yield Mistake("training_mode", detail, self.outputs(self.run(starts)))
-                except Exception:  # the model cannot run so, and therefore the ranks did not
-                    continue
-
-    def lower_precisions(self, same_loss: bool) -> Iterator[tuple[str, Tensors]]:
-        """The gradients in each precision that is a common accident.
-
-        Equal losses leave only the reduction in doubt. That spares the passes in half precision,
-        which can take minutes on a CPU.
-        """
-        base, guesses = self.arithmetic, {}
-        for dtype in (torch.bfloat16, torch.float16, torch.float32):
-            if any(eps(own) < eps(dtype) for own in self._param_dtypes()):
-                name = name_dtype(dtype)
-                guesses[f"a reduction in {name}"] = replace(base, reduce_dtype=dtype)
-                if not same_loss:
-                    guesses[f"computing in {name}"] = replace(
-                        base, param_dtype=dtype, units=self._units(dtype)
-                    )
-                if not same_loss and dtype.itemsize == 2:
-                    guesses[f"autocast to {name}"] = replace(base, autocast=dtype)
-        guesses["a reduction in float8_e4m3fn"] = replace(base, reduce_dtype=torch.float8_e4m3fn)
-        guesses["a reduction in float8_e5m2"] = replace(base, reduce_dtype=torch.float8_e5m2)
-        if self.check.reference.device.type == "cuda":
-            guesses["computing in TF32"] = replace(base, tf32=True)
-        for description, arithmetic in guesses.items():
-            try:
-                yield description, self.run(arithmetic=arithmetic).grads
-            except RuntimeError:  # the model cannot run so, and therefore the ranks did not
-                continue
-
     @property
     def coarsest_eps(self) -> float:
         """The epsilon of the coarsest dtype that the gradients are known to pass through."""
@@ -297,7 +225,3 @@ def _start(check: Check, state: State, events: Sequence[BackwardDone], dp_rank: 
         grad_scale=events[0].grad_scale,
         follows=sources if check.plan.options.sync_each_micro_batch else {},
     )
-
-
-def _in_mode(start: Start, training: bool) -> Start:
-    return replace(start, attributes=[own | {"training": training} for own in start.attributes])

@@ -3,20 +3,31 @@
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from gradparity._diagnosis.origin import origin_from_traces, origin_without_ranks, tracing
+from gradparity._diagnosis.origin import (
+    Trace,
+    origin_from_traces,
+    origin_without_ranks,
+    tracing,
+    tracing_params,
+)
 from gradparity._errors import WorkerError
-from gradparity._findings import Origin
+from gradparity._findings import Finding, Origin
 from gradparity._launch.contract import Emit, Launcher
 from gradparity._launch.isolation import Isolation
 from gradparity._mesh import Context
 from gradparity._parity.backward_stage import PassMismatch
 from gradparity._parity.rank import RankWork, set_up, work_of
 from gradparity._parity.recipe import Recipe
+from gradparity._parity.replay import StepReplay
+from gradparity._tolerance.noise import Perturbation
 
 
-def find_origin(mismatch: PassMismatch, launcher: Launcher, isolated: Isolation) -> Origin:
+def find_origin(
+    mismatch: PassMismatch, launcher: Launcher, isolated: Isolation
+) -> tuple[list[Finding], Origin]:
     findings, replay = mismatch.findings, mismatch.replay
     check, steps = replay.check, replay.step + 1
     obstacle, traces = "", []
@@ -33,10 +44,12 @@ def find_origin(mismatch: PassMismatch, launcher: Launcher, isolated: Isolation)
     try:
         with isolated():
             if obstacle:
-                return origin_without_ranks(findings, replay.traced, obstacle)
-            return origin_from_traces(findings, replay.traced, traces, check.layout)
+                return findings, origin_without_ranks(findings, partial(_traced, replay), obstacle)
+            return findings, origin_from_traces(
+                findings, partial(_traced, replay), traces, check.layout
+            )
     except RuntimeError as error:  # the verdict stands, whatever the hooks make of the model
-        return Origin(None, f"The reference's modules could not be watched: {error}")
+        return findings, Origin(None, f"The reference's modules could not be watched: {error}")
 
 
 def trace(ctx: Context, arguments: Mapping[str, Any], work: RankWork, emit: Emit) -> None:
@@ -50,3 +63,14 @@ def trace(ctx: Context, arguments: Mapping[str, Any], work: RankWork, emit: Emit
         with tracing(rank.setup.model, rank.names) as traced:
             rank.backward(last)
         emit(traced)
+
+
+def _traced(replay: StepReplay, dp_rank: int, perturbation: Perturbation | None) -> Trace:
+    plain, starts = replay.check.reference.plain, replay.reading.starts
+    start = (starts if len(starts) > 1 else replay.rank_starts)[dp_rank]
+    with tracing(plain.model, plain.names) as trace, tracing_params(plain.params, trace):
+        if perturbation is None:
+            replay.run([start])
+        else:
+            replay.perturbed(perturbation, [start])
+    return trace
