@@ -93,3 +93,9 @@ def print_table(corner, counts, columns):
     print(f"\n| {corner} | {' | '.join(columns)} |\n|" + " --- |" * (len(columns) + 1))
     for label, row in counts.items():
         print(f"| {label} | {' | '.join(str(row[column]) for column in columns)} |")
+
+
+def timed(function, *args, **kwargs):
+    start = time.perf_counter()
+    function(*args, **kwargs)
+    return time.perf_counter() - start

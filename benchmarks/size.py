@@ -1,25 +1,23 @@
-"""How a check's time and memory grow with the model, as ratios to baselines of the same run.
+"""How a check's time and memory grow with the model on the CPU, as ratios within one run.
 
-python benchmarks/size.py [gpt2] [memory] [growth] [billion]
+python benchmarks/size.py [gpt2] [memory] [growth] [failure]
 """
 
 import argparse
 import resource
 import subprocess
 import sys
-import time
 import warnings
 from functools import partial
 
-import common  # noqa: F401
 import torch
+from common import timed
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import gradparity as gp
 from catalogue import models
-from catalogue.parallel import fsdp2
 
 ADAMW = partial(torch.optim.AdamW, lr=1e-4)
 
@@ -42,12 +40,6 @@ def language_loss(model, ids):
 
 def stack(width, depth):
     return nn.Sequential(*(nn.Linear(width, width) for _ in range(depth)))
-
-
-def timed(function, *args, **kwargs):
-    start = time.perf_counter()
-    function(*args, **kwargs)
-    return time.perf_counter() - start
 
 
 def train(model, loss_fn, batch, steps):
@@ -101,6 +93,39 @@ def measure_memory():
         )
 
 
+class _OffByOnePercent(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, values):
+        return values.view_as(values)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 1.01
+
+
+def time_failure():
+    def distilgpt2():
+        from transformers import AutoModelForCausalLM
+
+        return AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", use_cache=False)
+
+    def faulty(model):
+        layer = model.transformer.h[3].mlp
+        layer.register_forward_hook(lambda module, args, output: _OffByOnePercent.apply(output))
+        return sharded_gpt2(model)
+
+    def check(wrapper):
+        try:
+            gp.check_parity(distilgpt2, wrapper, ADAMW, ids, loss_fn=language_loss, device="cpu")
+        except gp.ParityError as error:
+            print(error.report.origin.detail)
+
+    ids = torch.randint(50257, (4, 64))
+    gp.run_on_ranks(lambda ctx: distilgpt2().training, device="cpu")  # pays for the imports
+    passing, failing = timed(check, sharded_gpt2), timed(check, faulty)
+    print(f"distilgpt2: failure {failing:.1f} s ÷ pass {passing:.1f} s = {failing / passing:.2f}")
+
+
 def time_growth():
     def check(width, depth):
         arguments = partial(stack, width, depth), DDP, ADAMW, torch.randn(8, width)
@@ -113,32 +138,16 @@ def time_growth():
         print(f"Ten times the {what}: {check(*tenfold) / check(*usual):.1f} × the time")
 
 
-def check_a_billion():
-    def builder():
-        with torch.device("cuda"):
-            return models.Transformer(width=2048, depth=20)
-
-    with torch.device("meta"):
-        count = sum(p.numel() for p in models.Transformer(width=2048, depth=20).parameters())
-    start = time.perf_counter()
-    report = gp.check_parity(
-        builder, fsdp2, ADAMW, models.tokens, 2, loss_fn=models.next_token, device="cuda"
-    )
-    seconds, peak = time.perf_counter() - start, torch.cuda.max_memory_allocated() / (4 * count)
-    print(f"{count / 1e9:.2f}B parameters, FSDP2, 2 steps: {seconds:.0f} s", report, sep="\n")
-    print(f"Caller's peak on the GPU: {peak:.1f} × the weights")
-
-
 PARTS = {
     "gpt2": time_gpt2,
     "memory": measure_memory,
     "growth": time_growth,
-    "billion": check_a_billion,
+    "failure": time_failure,
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["gpt2", "memory", "growth"])
+    parser.add_argument("parts", nargs="*", default=list(PARTS))
     parser.add_argument("--peak", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     warnings.simplefilter("ignore")

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gradparity._nested import map_tensors, tensors_in
 from gradparity._parity.compat import ShiftedLogSoftmax, tf32
-from gradparity._shards.compat import is_quantized
+from gradparity._shards.compat import is_quantized, plain_data
 from gradparity._shards.plain import PlainModel
 from gradparity._tolerance.compare import eps
 from gradparity._tolerance.noise import Perturbation
@@ -30,14 +30,25 @@ class Arithmetic:
     units: Mapping[str, torch.dtype | None] = field(default_factory=dict)
     """The ranks' FSDP units, each with the dtype that it casts its inputs to."""
     shifts_log_softmax: bool = False
+    perturbation: Perturbation | None = None
+    """Of the weights, by `unit` or their dtype's own."""
+    unit: float = 0.0
 
     @contextmanager
     def applied(self, plain: PlainModel) -> Iterator[None]:
         with ExitStack() as stack:
             if self.tf32 is not None:
                 stack.enter_context(tf32(self.tf32))
+            cast = _castable(plain, self.keep) if self.param_dtype is not None else {}
+            move = mover(self.perturbation, self.unit) if self.perturbation else None
+            if move is not None:
+                # The others are moved on the way to their working copy, which spares a whole copy.
+                in_place = {name: v for name, v in plain.values().items() if name not in cast}
+                stack.enter_context(restoring(in_place))
+                for values in in_place.values():
+                    move(values)
             if self.param_dtype is not None:
-                stack.enter_context(cast_params(plain, self.param_dtype, self.keep))
+                stack.enter_context(cast_params(plain, self.param_dtype, self.keep, move))
             for module, name in plain.module_names.items():
                 if hook := self._entry_hook(name, module is plain.model):
                     register = module.register_forward_pre_hook
@@ -52,6 +63,13 @@ class Arithmetic:
             if self.shifts_log_softmax:
                 stack.enter_context(ShiftedLogSoftmax())
             yield
+
+    def for_summing(self, grad: Tensor) -> Tensor:
+        """A working copy's gradients add up in the reduce dtype."""
+        is_wide = self.reduce_dtype is None or self.reduce_dtype.itemsize != 2
+        if self.param_dtype is not None and is_wide:
+            return grad.to(torch.promote_types(grad.dtype, torch.float32))
+        return grad
 
     def _entry_hook(self, name: str, is_root: bool) -> Callable[..., Any] | None:
         if is_root and self.param_dtype is not None:
@@ -86,20 +104,33 @@ def _enter_unit(dtype: torch.dtype | None, module: nn.Module, args: Any, kwargs:
 
 @contextmanager
 def cast_params(
-    plain: PlainModel, dtype: torch.dtype, keep: Collection[str] = ()
+    plain: PlainModel,
+    dtype: torch.dtype,
+    keep: Collection[str] = (),
+    move: Callable[[Tensor], None] | None = None,
 ) -> Iterator[None]:
     """Swaps in working copies. Unlike a functional call, this holds for recomputation too."""
-    params = [p for name, p in plain.params.items() if name not in keep and p.is_floating_point()]
-    params = [param for param in params if not is_quantized(param)]
+    params = list(_castable(plain, keep).values())
     masters = [(param.data, param.grad, grad_dtype(param)) for param in params]
     try:
         for param in params:
-            _swap(param, param.data.to(dtype), None if grad_dtype(param) is None else dtype)
+            data = param.data
+            if move is not None:
+                move(plain_data(data := data.clone()))
+            _swap(param, data.to(dtype), None if grad_dtype(param) is None else dtype)
         yield
     finally:
         for param, (data, grad, kind) in zip(params, masters, strict=True):
             _swap(param, data, kind)
             param.grad = grad
+
+
+def _castable(plain: PlainModel, keep: Collection[str]) -> dict[str, nn.Parameter]:
+    return {
+        name: param
+        for name, param in plain.params.items()
+        if name not in keep and param.is_floating_point() and not is_quantized(param)
+    }
 
 
 def grad_dtype(param: Any) -> torch.dtype | None:
@@ -123,15 +154,13 @@ class Mean:
         self._is_float8 = dtype is not None and dtype.itemsize == 1
         self._totals: dict[str, Tensor] = {}
 
-    def add(self, grads: dict[str, Tensor]) -> None:
-        """Empties `grads`, and may keep and change its tensors."""
-        while grads:
-            name, grad = grads.popitem()
-            share, self._dtypes[name] = self._on_wire(grad), grad.dtype
-            if name in self._totals:
-                self._totals[name] += share
-            else:
-                self._totals[name] = share
+    def add(self, name: str, grad: Tensor) -> None:
+        """May keep and change `grad`."""
+        share, self._dtypes[name] = self._on_wire(grad), grad.dtype
+        if name in self._totals:
+            self._totals[name] += share
+        else:
+            self._totals[name] = share
 
     def result(self, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {
@@ -171,8 +200,16 @@ def rounding_unit(*dtypes: torch.dtype | None) -> float:
 
 def perturb(tensors: Iterable[Tensor], perturbation: Perturbation, unit: float = 0.0) -> None:
     """Moves each element in place, by up to the strength times `unit` or its dtype's own unit."""
-    generators: dict[torch.device, torch.Generator] = {}
+    move = mover(perturbation, unit)
     for tensor in tensors:
+        move(tensor)
+
+
+def mover(perturbation: Perturbation, unit: float) -> Callable[[Tensor], None]:
+    """`perturb`, for tensors that come one by one."""
+    generators: dict[torch.device, torch.Generator] = {}
+
+    def move(tensor: Tensor) -> None:
         if tensor.is_floating_point() or tensor.is_complex():
             device = tensor.device
             if device not in generators:
@@ -180,7 +217,9 @@ def perturb(tensors: Iterable[Tensor], perturbation: Perturbation, unit: float =
             reach = perturbation.strength * max(unit, rounding_unit(tensor.dtype))
             change = torch.empty(tensor.shape, dtype=torch.float32, device=device)
             change.uniform_(-1, 1, generator=generators[device])
-            tensor.copy_(tensor + tensor * change.mul_(reach))
+            tensor.addcmul_(tensor, change, value=reach)
+
+    return move
 
 
 @contextmanager

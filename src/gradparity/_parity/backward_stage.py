@@ -24,7 +24,7 @@ from gradparity._parity.replay import LOSS, StepReplay
 from gradparity._parity.scorecard import Mismatch
 from gradparity._shards.assemble import FullTensor, Gathered, Replica
 from gradparity._tolerance.compare import Result, compare, eps, first_bound
-from gradparity._tolerance.distance import fingerprint, gap
+from gradparity._tolerance.distance import fingerprints, gap
 from gradparity._tolerance.noise import Noise
 from gradparity._tolerance.values import ValueTolerance
 
@@ -144,7 +144,7 @@ def check_backward(check: Check, state: State, events: Sequence[BackwardDone]) -
             )
         ),
         with_gradient=with_gradient,
-        fingerprints={name: fingerprint(grad) for name, grad in attempt.done.grads.items()},
+        fingerprints=fingerprints(attempt.done.grads),
         actual=compared,
         own=attempt.done.grads if compared is None or deferred else None,
         overflowed=overflowed,
@@ -239,6 +239,13 @@ def _attempt(
     loss = replay.outputs(done)[LOSS]
     noise = Noise({LOSS: loss, **expected}, replay.replays())
     loss_results, grad_results = [], []
+    # The gradients come first, or each replay for the loss would measure them all.
+    if actual is not None:
+        rule = ValueTolerance(noise, replay.coarsest_eps, check.tolerances, replay.computed_eps)
+        grad_results = compare(actual, expected, rule)
+        if _has_same_forward(replay, done, losses):
+            grad_results = _sharpened(grad_results, actual, rule, replay)
+    noise.settle(expected)
     if losses:
         # The ranks' loss may be as coarse as was declared, if it is.
         coarsest = max(eps(event.loss.dtype) for event in events if event.loss is not None)
@@ -248,11 +255,6 @@ def _attempt(
         fixed = {LOSS: check.tolerances["loss"]} if "loss" in check.tolerances else {}
         rule = ValueTolerance(noise, loss_eps, fixed)
         loss_results = compare(_as_tensors(losses, loss), {LOSS: loss}, rule)
-    if actual is not None:
-        rule = ValueTolerance(noise, replay.coarsest_eps, check.tolerances, replay.computed_eps)
-        grad_results = compare(actual, expected, rule)
-        if _has_same_forward(replay, done, losses):
-            grad_results = _sharpened(grad_results, actual, rule, replay)
     return _Attempt(replay, done, expected, loss_results, grad_results)
 
 

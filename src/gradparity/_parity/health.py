@@ -14,7 +14,7 @@ from gradparity._parity.scorecard import Scorecard
 from gradparity._record.events import Issued
 from gradparity._shards.assemble import same_bits
 from gradparity._tolerance.compare import eps
-from gradparity._tolerance.distance import gap, is_finite
+from gradparity._tolerance.distance import gap, not_finite
 from gradparity._wording import some
 
 # Atomic adds reorder sums. More than this, in fp32, is another computation.
@@ -42,7 +42,7 @@ def require_trainable(card: Scorecard, params: Iterable[Tensor]) -> None:
 
 
 def require_finite(card: Scorecard, step: int, outputs: Mapping[str, Tensor]) -> None:
-    if broken := [name.strip("()") for name, tensor in outputs.items() if not is_finite(tensor)]:
+    if broken := [name.strip("()") for name in not_finite(outputs)]:
         card.refuse(
             "non_finite_reference",
             f"at step {step} the plain model itself gives NaN or infinity, in {some(broken)}. "

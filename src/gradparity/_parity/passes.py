@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradparity._parity import compat
-from gradparity._parity.arithmetic import Arithmetic, Mean, perturb, restoring
+from gradparity._parity.arithmetic import Arithmetic, Mean, mover, perturb, restoring
 from gradparity._parity.batches import fresh_copy
 from gradparity._parity.recipe import compute_loss, share_of
 from gradparity._randomness import RandomState, random_state, set_random_state
@@ -145,9 +145,12 @@ class Replayer:
                 )
                 with restoring(self._written_values()):
                     grads, end = self._one_rank(start, arithmetic, ends, own, backward)
-                if own is not None and len(starts) > 1:
-                    perturb(grads.values(), own)
-                mean.add(grads)
+                move = mover(own, 0.0) if own is not None and len(starts) > 1 else None
+                for name in list(grads):  # one by one, so that they are never all widened at once
+                    grad = arithmetic.for_summing(grads.pop(name))
+                    if move is not None:
+                        move(grad)
+                    mean.add(name, grad)
                 ends.append(end)
         grads = mean.result(self._plain.params)
         if starts[0].grad_scale != 1:
@@ -214,17 +217,14 @@ class Replayer:
             (loss * factor if factor != 1 else loss).backward()
 
     def _move_grads(self, grads: dict[str, Tensor], arithmetic: Arithmetic) -> None:
-        """Moves `.grad` into `grads`. A working copy's gradients add up in the reduce dtype."""
+        """Moves `.grad` into `grads`."""
         for name, param in self._plain.params.items():
             if param.grad is None:
                 continue
             if param.grad.is_sparse:
                 self.sparse[name] = param.grad.sparse_dim()
             grad, param.grad = plain_data(param.grad), None
-            if arithmetic.param_dtype is not None:
-                wide = arithmetic.reduce_dtype is None or arithmetic.reduce_dtype.itemsize != 2
-                grad = grad.to(torch.promote_types(grad.dtype, torch.float32)) if wide else grad
-            grads[name] = grads[name].add_(grad) if name in grads else grad
+            grads[name] = arithmetic.for_summing(grads[name]).add_(grad) if name in grads else grad
 
     def _written_values(self) -> dict[str, Tensor]:
         return {name: plain_data(self._plain.params[name]) for name in self._written}

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from gradparity._parity import compat
-from gradparity._parity.arithmetic import Arithmetic, perturb, restoring, rounding_unit
+from gradparity._parity.arithmetic import Arithmetic, rounding_unit
 from gradparity._parity.batches import Join
 from gradparity._parity.passes import Pass, Replayer, Start
 from gradparity._parity.recipe import unweighted_loss
@@ -212,10 +212,8 @@ class SplitQuestion:
             unit = max(unit, rounding_unit(self.replay.own_dtype))
         if self._has_float8_layers:
             unit = _FLOAT8_UNIT
-        values = self.replay.check.reference.plain.values()
-        with restoring(values):
-            perturb(values.values(), Perturbation(0, 1), unit)
-            moved = self._run(self._frozen or ())
+        arithmetic = replace(self._arithmetic, perturbation=Perturbation(0, 1), unit=unit)
+        moved = self._run(self._frozen or (), arithmetic=arithmetic)
         return (
             math.inf
             if moved is None or self._split is None
@@ -299,9 +297,11 @@ class SplitQuestion:
             return own
         return fine
 
-    def _run(self, starts: Sequence[Start], backward: bool = True) -> Pass | None:
+    def _run(
+        self, starts: Sequence[Start], backward: bool = True, arithmetic: Arithmetic | None = None
+    ) -> Pass | None:
         replayer = self.other_replayer or self.replay.check.reference.replayer
         try:
-            return replayer.run(starts, self._arithmetic, backward=backward)
+            return replayer.run(starts, arithmetic or self._arithmetic, backward=backward)
         except Exception:  # a fixed batch size, a wrong guess at padding, or too little memory
             return None

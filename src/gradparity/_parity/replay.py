@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from gradparity._parity.arithmetic import Arithmetic, perturb, restoring, rounding_unit
+from gradparity._parity.arithmetic import Arithmetic, rounding_unit
 from gradparity._parity.events import BackwardDone
 from gradparity._parity.passes import End, Pass, Start
 from gradparity._parity.plan import Check, State
@@ -95,10 +95,8 @@ class StepReplay:
         return replace(self.replays(), perturbed=rescaled, unit=rounding_unit(self.own_dtype))
 
     def perturbed(self, perturbation: Perturbation, starts: Sequence[Start] = ()) -> Pass:
-        values = self.check.reference.plain.values()
-        with restoring(values):
-            perturb(values.values(), perturbation, self.unit)
-            return self.as_declared(starts, perturbation)
+        moved = replace(self.arithmetic, perturbation=perturbation, unit=self.unit)
+        return replace(self, arithmetic=moved).as_declared(starts, perturbation)
 
     def modelled(self) -> Iterator[Pass]:
         """Passes with a rounding that perturbed weights do not show."""

@@ -1,18 +1,24 @@
 """How far one tensor is from another: in all, along a factor, and in each row and column."""
 
 import math
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 # A prime, so that the rows of a weight do not fold onto each other.
 _SKETCH_WIDTH = 2039
-_SKETCH_ROWS_AT_ONCE = 512
-_ELEMENTS_AT_ONCE = {"cpu": 1 << 16, "cuda": 1 << 24}
+_SKETCH_ROWS_AT_ONCE = {"cpu": 128, "cuda": 2048}
+_ELEMENTS_AT_ONCE = {"cpu": 1 << 16, "cuda": 1 << 23}
+# Up to this size, a call into torch costs more than its arithmetic.
+_STACKED_ELEMENTS = {"cpu": 1 << 12, "cuda": 1 << 17}
 # A narrower row can cancel by chance, and so has no steady noise of its own.
 _WIDE_SLICE = 8
+
+K = TypeVar("K")
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,8 @@ class Slices:
     sizes: Tensor
 
     def typical(self) -> Tensor:
-        return self.sizes.sum() / self.sizes.count_nonzero().clamp(min=1)
+        counts = (self.sizes != 0).sum(-1, keepdim=True)
+        return self.sizes.sum(-1, keepdim=True) / counts.clamp(min=1)
 
     def relative(self) -> Tensor:
         """Each slice's error over its size, or over a typical slice's size if that is larger."""
@@ -55,17 +62,54 @@ class Slices:
         return (self.errors / scale.where(scale > 0, 1.0)).sqrt()
 
 
+def stacks(
+    entries: Iterable[tuple[K, tuple[Tensor, ...]]],
+) -> Iterator[tuple[list[K], list[Tensor]]]:
+    """Stacks like entries along a new first dim, so that thousands of small ones take few calls.
+
+    The stacks are on the device of an entry's last tensor. A large entry comes at once and alone.
+    """
+    waiting: dict[object, list[tuple[K, tuple[Tensor, ...]]]] = {}
+
+    def stacked(group: list[tuple[K, tuple[Tensor, ...]]]) -> tuple[list[K], list[Tensor]]:
+        device, sides = group[0][1][-1].device, zip(*(own for _, own in group), strict=True)
+        return [key for key, _ in group], [
+            (torch.stack(side) if len(side) > 1 else side[0][None]).to(device) for side in sides
+        ]
+
+    for key, tensors in entries:
+        size, device = tensors[-1].numel(), tensors[-1].device.type
+        kind = tuple((tensor.shape, tensor.dtype, tensor.device) for tensor in tensors)
+        group = waiting.setdefault(kind, [])
+        group.append((key, tensors))
+        if size > _STACKED_ELEMENTS[device] or (len(group) + 1) * size > _ELEMENTS_AT_ONCE[device]:
+            yield stacked(waiting.pop(kind))
+    yield from map(stacked, waiting.values())
+
+
 def measure(actual: Tensor, expected: Tensor) -> Distance:
+    return measure_stack(actual[None], expected[None])[0]
+
+
+def measure_stack(actual: Tensor, expected: Tensor) -> list[Distance]:
+    """`measure` for each entry along the first dim."""
     rows, columns, along = _sums(actual, expected)
-    worst = torch.maximum(rows.relative().max(), columns.relative().max())
-    error, size, dot, worst_slice = torch.stack(
-        [rows.errors.sum(), rows.sizes.sum(), along, worst]
-    ).tolist()
-    if math.isfinite(error + size):
-        offset = dot / size if size else 0.0
-        return Distance(
-            math.sqrt(error), math.sqrt(size), offset, worst_slice, _wide(rows, columns)
-        )
+    worst = torch.maximum(rows.relative().amax(1), columns.relative().amax(1))
+    totals = torch.stack([rows.errors.sum(1), rows.sizes.sum(1), along, worst], 1).tolist()
+    distances = []
+    for index, (wide, (error, size, dot, worst_slice)) in enumerate(
+        zip(_wide(rows, columns), totals, strict=True)
+    ):
+        if math.isfinite(error + size):
+            offset = dot / size if size else 0.0
+            distances.append(Distance(math.sqrt(error), math.sqrt(size), offset, worst_slice, wide))
+        else:
+            distances.append(_where_not_finite(actual[index], expected[index], size))
+    return distances
+
+
+def _where_not_finite(actual: Tensor, expected: Tensor, size: float) -> Distance:
+    actual = actual.to(expected.device)
     alike = ~expected.isfinite() & ((actual == expected) | (actual.isnan() & expected.isnan()))
     if alike.any():
         return measure(actual.masked_fill(alike, 0), expected.masked_fill(alike, 0))
@@ -74,36 +118,66 @@ def measure(actual: Tensor, expected: Tensor) -> Distance:
 
 def slices(actual: Tensor, expected: Tensor) -> tuple[Slices, Slices]:
     """Rows, then columns. The elements of a vector count as its rows."""
-    return _sums(actual, expected)[:2]
+    rows, columns, _ = _sums(actual[None], expected[None])
+    return Slices(rows.errors[0], rows.sizes[0]), Slices(columns.errors[0], columns.sizes[0])
 
 
 def norm(tensor: Tensor) -> float:
     parts = chunks(tensor) if tensor.numel() else ()
-    return math.sqrt(sum(float(part.square().sum()) for (part,) in parts))
+    return math.sqrt(sum(part.square().sum() for (part,) in parts))
 
 
 def sketch(actual: Tensor, expected: Tensor) -> Tensor:
     """The `fingerprint` of the error."""
-    work = torch.promote_types(expected.dtype, torch.float32)
-    error = actual.to(expected.device, work) - expected
-    return fingerprint(error).nan_to_num(0.0, 0.0, 0.0)
+    return sketch_stack(actual[None], expected[None])[0]
+
+
+def sketch_stack(actual: Tensor, expected: Tensor) -> Tensor:
+    return _folded(actual.to(expected.device), expected).nan_to_num(0.0, 0.0, 0.0)
 
 
 def fingerprint(tensor: Tensor) -> Tensor:
     """`tensor`, folded with random signs into a short vector, which keeps norms and angles."""
-    flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).flatten()
-    if len(flat) <= _SKETCH_WIDTH:
-        return flat.to("cpu", torch.float64, copy=True)
-    generator = torch.Generator().manual_seed(0)
-    work = torch.promote_types(flat.dtype, torch.float32)
-    folded = torch.zeros(_SKETCH_WIDTH, dtype=torch.float64, device=flat.device)
-    for block in flat.split(_SKETCH_WIDTH * _SKETCH_ROWS_AT_ONCE):
-        if missing := -len(block) % _SKETCH_WIDTH:
+    return _folded(tensor[None])[0]
+
+
+def fingerprints(tensors: Mapping[K, Tensor]) -> dict[K, Tensor]:
+    found: dict[K, Tensor] = {}
+    for keys, (stack,) in stacks((key, (tensor,)) for key, tensor in tensors.items()):
+        found.update(zip(keys, _folded(stack), strict=True))
+    return found
+
+
+def _folded(stack: Tensor, less: Tensor | None = None) -> Tensor:
+    """The fingerprints of `stack - less`, in blocks, which take little memory."""
+    work = torch.promote_types((stack if less is None else less).dtype, torch.float32)
+    shape = len(stack), stack[0].numel()
+    stack, less = stack.reshape(shape), None if less is None else less.reshape(shape)
+    count, device = stack.shape[1] * (1 + work.is_complex), stack.device
+
+    def values(start: int, stop: int) -> Tensor:
+        part = slice(start // (1 + work.is_complex), stop // (1 + work.is_complex))
+        block = stack[:, part].to(work) if less is None else stack[:, part].to(work) - less[:, part]
+        return torch.view_as_real(block).flatten(1) if work.is_complex else block
+
+    if count <= _SKETCH_WIDTH:
+        return values(0, count).to("cpu", torch.float64, copy=True)
+    rows, at_once = -(-count // _SKETCH_WIDTH), _SKETCH_ROWS_AT_ONCE[device.type]
+    signs = _signs(1 << rows.bit_length())[:rows].to(device)
+    folded = torch.zeros(len(stack), _SKETCH_WIDTH, dtype=torch.float64, device=device)
+    for row in range(0, rows, at_once):
+        block = values(row * _SKETCH_WIDTH, (row + at_once) * _SKETCH_WIDTH)
+        if missing := -block.shape[1] % _SKETCH_WIDTH:
             block = torch.nn.functional.pad(block, (0, missing))
-        rows = block.view(-1, _SKETCH_WIDTH)
-        signs = torch.randint(2, (len(rows), 1), generator=generator, device="cpu") * 2 - 1
-        folded += (rows * signs.to(flat.device, work)).sum(0)  # not a matmul, which TF32 rounds
+        # Not a matmul, which TF32 rounds.
+        folded += (block.unflatten(1, (-1, _SKETCH_WIDTH)) * signs[row : row + at_once]).sum(1)
     return folded.cpu()
+
+
+@cache
+def _signs(count: int) -> Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return (torch.randint(2, (count, 1), generator=generator, device="cpu") * 2 - 1).float()
 
 
 def as_matrix(tensor: Tensor) -> Tensor:
@@ -126,25 +200,41 @@ def chunks(*tensors: Tensor) -> Iterator[list[Tensor]]:
 
 
 def _sums(actual: Tensor, expected: Tensor) -> tuple[Slices, Slices, Tensor]:
-    rows, total = [], None
-    for left, right in chunks(actual, expected):
-        error = left - right
-        products = torch.stack([error * error, right * right, error * right])
-        rows.append(products[:2].sum(2))
-        total = products.sum(1) if total is None else total + products.sum(1)
-    assert total is not None
-    by_row = torch.cat(rows, 1)
-    return Slices(by_row[0], by_row[1]), Slices(total[0], total[1]), total[2].sum()
+    """For each entry of two stacks, on the CPU. It waits for a GPU only once."""
+    lefts, rights = (torch.view_as_real(t) if t.is_complex() else t for t in (actual, expected))
+    count, height = len(rights), expected.shape[1] if expected.dim() > 1 else 1
+    lefts, rights = lefts.reshape(count, height, -1), rights.reshape(count, height, -1)
+    width, device = rights.shape[2], rights.device
+    at_once = max(_ELEMENTS_AT_ONCE[device.type] // (count * width), 1)
+    by_row, along = [], []
+    by_column = torch.zeros(2, count, width, dtype=torch.float64, device=device)
+    for left, right in zip(lefts.split(at_once, 1), rights.split(at_once, 1), strict=True):
+        both = torch.empty(2, *right.shape, dtype=torch.float64, device=device)
+        both[0].copy_(left.to(device)).sub_(both[1].copy_(right))
+        along.append((both[0] * both[1]).sum((1, 2)))
+        by_row.append(both.square_().sum(3))
+        by_column += both.sum(2)
+    dots = torch.stack(along, 1).expand(2, -1, -1)
+    errors, sizes = torch.cat([*by_row, by_column, dots], 2).cpu()
+    columns = slice(height, height + width)
+    return (
+        Slices(errors[:, :height], sizes[:, :height]),
+        Slices(errors[:, columns], sizes[:, columns]),
+        errors[:, columns.stop :].sum(1),
+    )
 
 
-def _wide(rows: Slices, columns: Slices) -> Slices | None:
-    pairs = ((rows, columns), (columns, rows))
+def _wide(rows: Slices, columns: Slices) -> list[Slices | None]:
     # A vector is one column, which the norm of the whole covers.
-    wide = [own for own, other in pairs if len(other.sizes) >= _WIDE_SLICE and len(own.sizes) > 1]
+    wide = [
+        own
+        for own, other in ((rows, columns), (columns, rows))
+        if other.sizes.shape[1] >= _WIDE_SLICE and own.sizes.shape[1] > 1
+    ]
     if not wide:
-        return None
-    errors, sizes = torch.cat([s.errors for s in wide]), torch.cat([s.sizes for s in wide])
-    return Slices(errors.cpu(), sizes.cpu())
+        return [None] * len(rows.sizes)
+    errors, sizes = torch.cat([s.errors for s in wide], 1), torch.cat([s.sizes for s in wide], 1)
+    return [Slices(*pair) for pair in zip(errors, sizes, strict=True)]
 
 
 def gap(
@@ -154,14 +244,19 @@ def gap(
 ) -> float:
     """The relative error of many tensors together. One that is absent or not `usable` is zero."""
     errors, sizes = [], []
-    for name in dict.fromkeys([*expected, *(actual if usable is None else ())]):
-        left = actual.get(name) if usable is None or name in usable else None
-        right = expected.get(name)
-        if left is None or right is None or left.shape != right.shape or not right.numel():
-            sizes.append(0.0 if right is None else norm(right))
-            errors.append(sizes[-1] if left is None else norm(left))
-        else:
-            distance = measure(left, right)
+
+    def pairs() -> Iterator[tuple[str, tuple[Tensor, Tensor]]]:
+        for name in dict.fromkeys([*expected, *(actual if usable is None else ())]):
+            left = actual.get(name) if usable is None or name in usable else None
+            right = expected.get(name)
+            if left is None or right is None or left.shape != right.shape or not right.numel():
+                sizes.append(0.0 if right is None else norm(right))
+                errors.append(sizes[-1] if left is None else norm(left))
+            else:
+                yield name, (left, right)
+
+    for _, sides in stacks(pairs()):
+        for distance in measure_stack(*sides):
             errors.append(distance.error)
             sizes.append(distance.size)
     error, size = math.hypot(*errors), math.hypot(*sizes)
@@ -173,3 +268,10 @@ def gap(
 def is_finite(tensor: Tensor) -> bool:
     # A finite sum proves finite elements, and is far cheaper than asking each of them.
     return bool(tensor.sum().isfinite() or tensor.isfinite().all())
+
+
+def not_finite(tensors: Mapping[K, Tensor]) -> list[K]:
+    sums = {key: tensor.sum() for key, tensor in tensors.items()}
+    stacked = stacks((key, (total,)) for key, total in sums.items())
+    in_doubt = {key for keys, (totals,) in stacked if not totals.isfinite().all() for key in keys}
+    return [key for key in tensors if key in in_doubt and not is_finite(tensors[key])]

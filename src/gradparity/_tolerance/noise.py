@@ -9,14 +9,14 @@ smooth noise. A fault points in another direction, however small it is beside th
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from gradparity._tolerance.distance import Distance, measure, sketch
+from gradparity._tolerance.distance import Distance, measure_stack, sketch_stack, stacks
 
 Tensors = Mapping[str, Tensor]
 
@@ -64,9 +64,16 @@ class Noise:
     def __init__(self, expected: Tensors, replays: Replays) -> None:
         self.expected = expected
         self.replays = replays
+        self._settled: set[str] = set()
         self._drawn: dict[Perturbation, dict[str, Sample]] = {}
+        self._models: list[dict[str, Sample]] = []
+
+    def settle(self, names: Iterable[str]) -> None:
+        """These have their verdict, so later replays need not measure them."""
+        self._settled.update(names)
 
     def samples(self, name: str, perturbations: Sequence[Perturbation]) -> list[Sample]:
+        assert name not in self._settled
         for perturbation in perturbations:
             if perturbation not in self._drawn:
                 self._drawn[perturbation] = self._summary(
@@ -79,23 +86,35 @@ class Noise:
         ]
 
     def modelled(self, name: str) -> list[Sample]:
+        """From the modelled replays that have been drawn."""
         return [summary[name] for summary in self._models if name in summary]
 
+    def draw_modelled(self) -> bool:
+        """Draws the next modelled replay, if there is one."""
+        if (result := next(self._undrawn, None)) is not None:
+            self._models.append(self._summary(result, 1.0))
+        return result is not None
+
     @cached_property
-    def _models(self) -> list[dict[str, Sample]]:
-        return [self._summary(result, 1.0) for result in self.replays.modelled()]
+    def _undrawn(self) -> Iterator[Tensors]:
+        return iter(self.replays.modelled())
 
     def _summary(self, result: Tensors, strength: float) -> dict[str, Sample]:
+        pairs = (
+            (name, (result[name] if name in result else torch.zeros_like(expected), expected))
+            for name, expected in self.expected.items()
+            if name not in self._settled and expected.numel()
+            if name not in result or result[name].shape == expected.shape
+        )
         summary = {}
-        for name, expected in self.expected.items():
-            value = result[name] if name in result else torch.zeros_like(expected)
-            if value.shape == expected.shape and expected.numel():
-                distance = measure(value, expected)
+        for names, sides in stacks(pairs):
+            measured = zip(names, measure_stack(*sides), sketch_stack(*sides), strict=True)
+            for name, distance, sketch in measured:
                 if math.isfinite(distance.error):  # a replay that overflowed shows no rounding
                     wide = distance.wide
                     summary[name] = Sample(
                         distance=replace(distance, wide=None),
-                        sketch=sketch(value, expected),
+                        sketch=sketch,
                         strength=strength,
                         slice_noise=wide.errors.sqrt() / strength if wide else None,
                     )

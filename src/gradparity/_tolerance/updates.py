@@ -25,7 +25,7 @@ from gradparity._tolerance.compare import (
     eps,
     tolerance_for,
 )
-from gradparity._tolerance.distance import chunks, measure, norm
+from gradparity._tolerance.distance import chunks, measure, norm, stacks
 from gradparity._tolerance.noise import Perturbation, Tensors
 
 _ULPS = 2
@@ -90,27 +90,46 @@ class UpdateTolerance:
     """By name, raised in place. Pass it on where noise can stay in the optimizer's state."""
 
     def __call__(self, tensors: Iterable[tuple[str, Tensor]]) -> list[Verdict]:
-        measured = [self._by_element(name, actual) for name, actual in tensors]
-        measured = [self._as_a_whole(tensor) for tensor in measured]
+        entries = (
+            ((index, name), (actual, self.before[name], self.expected[name]))
+            for index, (name, actual) in enumerate(tensors)
+        )
+        looks: dict[int, _Measured] = {}
+        for keys, sides in stacks(entries):
+            indices, names = zip(*keys, strict=True)
+            looks.update(zip(indices, self._first_looks(names, *sides), strict=True))
+        measured = [self._as_a_whole(looks[index]) for index in range(len(looks))]
         if self.replays is not None:
             for perturbations in ROUNDS:
                 if pending := [t for t in measured if t.excess and not self._verdict(t).passed]:
                     self._measure_noise(self.replays, pending, perturbations)
         return [self._verdict(tensor) for tensor in measured]
 
-    def _by_element(self, name: str, actual: Tensor) -> _Measured:
-        expected = self.expected[name]
+    def _first_looks(
+        self, names: Sequence[str], actual: Tensor, before: Tensor, expected: Tensor
+    ) -> list[_Measured]:
+        """For each entry of these stacks."""
         if not expected.numel():
-            return _Measured(name, Verdict(0.0, _ULPS))
-        actual, before = actual.to(expected.device), self.before[name].to(expected.device)
+            return [_Measured(name, Verdict(0.0, _ULPS)) for name in names]
+        if not same_bits(actual, expected):
+            if len(names) == 1:
+                return [self._by_element(names[0], actual[0], before[0], expected[0])]
+            apart = zip(names, *(side.split(1) for side in (actual, before, expected)), strict=True)
+            return [self._first_looks([name], *sides)[0] for name, *sides in apart]
+        change = expected.to(torch.promote_types(expected.dtype, torch.float32)) - before
+        looks = []
+        for name, size, value in zip(
+            names, _quick_norms(change), _quick_norms(expected), strict=True
+        ):
+            allowed = _ULPS * eps(expected.dtype) * value + self._slack(expected.dtype) * size
+            resolution = min(allowed / size, _UNEXAMINED_SHARE) if size else None
+            looks.append(_Measured(name, Verdict(0.0, _ULPS, resolution=resolution), size))
+        return looks
+
+    def _by_element(self, name: str, actual: Tensor, before: Tensor, expected: Tensor) -> _Measured:
         work = torch.promote_types(expected.dtype, torch.float32)
         change = expected.to(work) - before
         stored = max(actual.dtype, expected.dtype, key=eps)
-        if same_bits(actual, expected):
-            size = _quick_norm(change)
-            allowed = _ULPS * eps(stored) * _quick_norm(expected) + self._slack(stored) * size
-            resolution = min(allowed / size, _UNEXAMINED_SHARE) if size else None
-            return _Measured(name, Verdict(0.0, _ULPS, resolution=resolution), size)
         size = norm(change)
         excess, allowed, worst = self._excess(actual, expected, before, size, stored)
         distance = measure(actual.to(work) - before, change)
@@ -275,12 +294,12 @@ def _ulp(values: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.exp2(values.abs().clamp(min=info.tiny).log2().floor()) * info.eps
 
 
-def _quick_norm(tensor: Tensor) -> float:
+def _quick_norms(stack: Tensor) -> list[float]:
     """Good enough for a figure in the report, and one pass with no copy."""
-    if not eps(tensor.dtype):
-        return 0.0
-    size = float(torch.linalg.vector_norm(tensor))
-    return size if math.isfinite(size) else 0.0
+    if not eps(stack.dtype):
+        return [0.0] * len(stack)
+    sizes = torch.linalg.vector_norm(stack.reshape(len(stack), -1), dim=1).tolist()
+    return [size if math.isfinite(size) else 0.0 for size in sizes]
 
 
 def _in_ulps(worst: float, criterion: tuple[float, float]) -> tuple[float, float]:

@@ -3,15 +3,16 @@
 Replays are costly, so they are drawn in rounds, and only while a tensor is still in doubt:
 
 1. None, for a tensor within the first bound.
-2. The modelled ones, such as the declared precision.
+2. The modelled ones, such as the declared precision, one by one.
 3. Two opposite perturbations.
 4. Four strong ones. An error that these cannot reach is a fault, and ends the search for all.
 5. Up to 24 more, in search of jumps. See [Note: Jumps] in `noise.py`.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -27,7 +28,14 @@ from gradparity._tolerance.compare import (
     first_bound,
     tolerance_for,
 )
-from gradparity._tolerance.distance import Distance, Slices, measure, sketch
+from gradparity._tolerance.distance import (
+    Distance,
+    Slices,
+    measure,
+    measure_stack,
+    sketch_stack,
+    stacks,
+)
 from gradparity._tolerance.noise import (
     Noise,
     Perturbation,
@@ -103,54 +111,99 @@ class ValueTolerance:
     """How many roundings can add up to a common factor."""
 
     def __call__(self, tensors: Iterable[tuple[str, Tensor]]) -> list[Verdict]:
-        looks = [self._within_first_bound(name, actual) for name, actual in tensors]
-        looks = [self._within_smooth_noise(x) if isinstance(x, _Pending) else x for x in looks]
-        if any(isinstance(x, _Pending) and self._is_beyond_rounding(x) for x in looks):
-            settle = self._against_strong_replays
-        else:
-            settle = self._with_search_for_jumps
-        return [settle(x) if isinstance(x, _Pending) else x for x in looks]
+        looks = self._first_looks(tensors)
+        verdicts = {i: look for i, (_, look) in looks.items() if isinstance(look, Verdict)}
+        pending = {i: look for i, (_, look) in sorted(looks.items()) if isinstance(look, _Pending)}
+        names = {name for name, _ in looks.values()}
 
-    def _within_first_bound(self, name: str, actual: Tensor) -> Verdict | _Pending:
-        expected = self.noise.expected[name]
-        first = first_bound(expected.dtype)
+        def decide(judge: Callable[[_Pending], Verdict | None], is_last: bool = False) -> None:
+            for index, tensor in list(pending.items()):
+                if (verdict := judge(tensor)) is not None and (verdict.passed or is_last):
+                    verdicts[index] = verdict
+                    del pending[index]
+            self.noise.settle(names - {tensor.name for tensor in pending.values()})
+
+        decide(self._against_models)
+        while pending and self.noise.draw_modelled():
+            decide(self._against_models)
+        decide(self._against_smooth_noise)
+        if any(map(self._is_beyond_rounding, pending.values())):
+            decide(self._against_strong_replays, is_last=True)
+        decide(partial(self._without_jumps, _OPPOSITE + _SHORT_SEARCH))
+        decide(partial(self._without_jumps, _OPPOSITE + _SEARCH), is_last=True)
+        return [verdicts[index] for index in range(len(verdicts))]
+
+    def _first_looks(
+        self, tensors: Iterable[tuple[str, Tensor]]
+    ) -> dict[int, tuple[str, Verdict | _Pending]]:
+        """By position. A tensor has its verdict here if it needs no noise measured."""
+        expected = self.noise.expected
+        entries = (((i, name), (own, expected[name])) for i, (name, own) in enumerate(tensors))
+        return {
+            index: (name, look)
+            for keys, sides in stacks(entries)
+            for (index, name), look in zip(
+                keys, self._within_first_bound([name for _, name in keys], *sides), strict=True
+            )
+        }
+
+    def _within_first_bound(
+        self, names: Sequence[str], actual: Tensor, expected: Tensor
+    ) -> Iterator[Verdict | _Pending]:
+        """For each entry of two stacks."""
+        first, elements = first_bound(expected.dtype), expected[0].numel()
         # Integers are not rounded.
         coarsest = max(self.coarsest_eps, eps(expected.dtype)) if first else 0.0
-        bound = self.fixed.get(name, first)
-        sharpness = self.fixed.get(name, max(first, coarsest * self.factor_roundings))
-        equal = Verdict(0.0, bound, allowed_slice=bound, sharpness=sharpness, resolution=bound)
-        if name in self.fixed:
-            equal = replace(equal, exemption="own_tolerance")
-        actual = actual.to(expected.device)
-        if same_bits(actual, expected) or not expected.numel():
-            return equal if _has_values(expected) else Verdict(0.0, bound)
-        distance = measure(actual, expected)
-        error = distance.error / (distance.size or 1.0)
-        if name in self.fixed or math.isinf(error) or is_close(distance, first):
-            verdict = replace(equal, error=error, allowed=bound * distance.size)
-            return verdict if distance.size else replace(verdict, sharpness=None, resolution=None)
+        if not elements or same_bits(actual, expected):
+            for name, has_values in zip(names, _have_values(expected), strict=True):
+                yield self._as_equal(name, first, coarsest, has_values)
+            return
+        sketches = cache(partial(sketch_stack, actual, expected))
         smallest = torch.finfo(expected.dtype).tiny * eps(expected.dtype) if first else 0.0
-        return _Pending(
-            name=name,
-            distance=distance,
-            sketch=sketch(actual, expected),
-            elements=expected.numel(),
-            first_bound=first,
-            eps=max(coarsest, self.computed_eps) if first else 0.0,
-            factor_eps=coarsest,
-            subnormal=smallest * math.sqrt(expected.numel()),
+        for index, distance in enumerate(measure_stack(actual, expected)):
+            name, error = names[index], distance.error / (distance.size or 1.0)
+            if not error and actual.dtype == expected.dtype:
+                yield self._as_equal(name, first, coarsest, bool(distance.size))
+            elif name in self.fixed or math.isinf(error) or is_close(distance, first):
+                equal = self._as_equal(name, first, coarsest, has_values=True)
+                verdict = replace(equal, error=error, allowed=equal.tolerance * distance.size)
+                yield (
+                    verdict if distance.size else replace(verdict, sharpness=None, resolution=None)
+                )
+            else:
+                yield _Pending(
+                    name=name,
+                    distance=distance,
+                    sketch=sketches()[index],
+                    elements=elements,
+                    first_bound=first,
+                    eps=max(coarsest, self.computed_eps) if first else 0.0,
+                    factor_eps=coarsest,
+                    subnormal=smallest * math.sqrt(elements),
+                )
+
+    def _as_equal(self, name: str, first: float, coarsest: float, has_values: bool) -> Verdict:
+        bound = self.fixed.get(name, first)
+        if not has_values:
+            return Verdict(0.0, bound)
+        return Verdict(
+            0.0,
+            bound,
+            allowed_slice=bound,
+            sharpness=self.fixed.get(name, max(first, coarsest * self.factor_roundings)),
+            resolution=bound,
+            exemption="own_tolerance" if name in self.fixed else "",
         )
 
-    def _within_smooth_noise(self, tensor: _Pending) -> Verdict | _Pending:
-        """A pass, if the modelled replays or two perturbed ones are enough to show one."""
-        if self.noise.modelled(tensor.name) and (verdict := self._judge(tensor, 0.0, [])).passed:
-            return verdict
+    def _against_models(self, tensor: _Pending) -> Verdict | None:
+        return self._judge(tensor, 0.0, []) if self.noise.modelled(tensor.name) else None
+
+    def _against_smooth_noise(self, tensor: _Pending) -> Verdict:
         samples = self.noise.samples(tensor.name, _OPPOSITE)
         pick = min if tensor.is_steady else max
         smooth = [pick(samples, key=lambda sample: sample.noise)] if samples else []
         noise = min(max((s.noise for s in smooth), default=0.0), self._most_smooth_noise(tensor))
-        verdict = self._judge(tensor, noise, smooth)
-        return verdict if verdict.passed else tensor
+        return self._judge(tensor, noise, smooth)
 
     def _most_smooth_noise(self, tensor: _Pending) -> float:
         """The most noise that is taken to be smooth without a search for jumps."""
@@ -172,15 +225,7 @@ class ValueTolerance:
         samples = self.noise.samples(tensor.name, _OPPOSITE + _STRONG)
         return self._judge(tensor, max((s.noise for s in samples), default=0.0), samples)
 
-    def _with_search_for_jumps(self, tensor: _Pending) -> Verdict:
-        verdict = self._without_jumps(tensor, _OPPOSITE + _SHORT_SEARCH, is_last=False)
-        if verdict.passed:
-            return verdict
-        return self._without_jumps(tensor, _OPPOSITE + _SEARCH, is_last=True)
-
-    def _without_jumps(
-        self, tensor: _Pending, perturbations: Sequence[Perturbation], is_last: bool
-    ) -> Verdict:
+    def _without_jumps(self, perturbations: Sequence[Perturbation], tensor: _Pending) -> Verdict:
         """Judges the error as it is and, if that fails, what the replays' jumps leave of it.
 
         The quietest replays give the smooth noise, and those far above it have jumped. A short
@@ -193,7 +238,7 @@ class ValueTolerance:
         )
         smooth = min(quietest, self._most_smooth_noise(tensor))
         jumps = jumped(samples, max(smooth, tensor.least_noise))
-        noise = leftover_noise(samples, jumps) if is_last else smooth
+        noise = leftover_noise(samples, jumps) if _SEARCH[-1] in perturbations else smooth
         as_it_is = self._judge(tensor, noise, samples)
         left = unexplained(tensor.sketch, jumps)
         if as_it_is.passed or left > _LEFT_BY_JUMPS:
@@ -298,6 +343,8 @@ def _dust(slices: Slices) -> Tensor:
     return MARGIN * eps(torch.float32) * slices.typical().sqrt()
 
 
-def _has_values(tensor: Tensor) -> bool:
+def _have_values(stack: Tensor) -> list[bool]:
+    rows = stack.reshape(len(stack), stack[0].numel())
     # Nearly always settled by the first elements, which spares a pass over a large tensor.
-    return bool(tensor.flatten()[:64].any()) or bool(tensor.any())
+    found = rows[:, :64].any(1).tolist()
+    return found if all(found) else rows.any(1).tolist()
