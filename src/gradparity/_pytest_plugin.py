@@ -17,7 +17,7 @@ import pytest
 
 from gradparity._listeners import listeners
 
-_FORK_SERVER = "gradparity._launch.fork_server"
+_FORKING = "gradparity._launch.forking"
 _CAVEAT = "caveat "
 _LONGEST_FILE_STEM = 150
 
@@ -94,7 +94,7 @@ class _Warmer:
         if _uses_gradparity(getattr(session, "items", ())):
             self._warm()
         elif self._is_warm:
-            import_module(_FORK_SERVER).stop_unused_fork_servers()
+            import_module(_FORKING).stop_unused_fork_servers()
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         """An import hook that only looks on."""
@@ -104,7 +104,7 @@ class _Warmer:
     def _warm(self) -> None:
         if not self._is_warm:
             self._is_warm = True
-            import_module(_FORK_SERVER).fork_server_for(os.environ)
+            import_module(_FORKING).fork_server_for(os.environ)
 
 
 def _uses_gradparity(items: Iterable[pytest.Item]) -> bool:

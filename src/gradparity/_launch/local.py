@@ -21,11 +21,12 @@ from gradparity._launch.devices import Placement, callers_device, place_ranks, t
 from gradparity._launch.failures import (
     describe_warnings,
 )
-from gradparity._launch.fork_server import fork_server_for, import_settings
+from gradparity._launch.forking import fork_server_for
 from gradparity._launch.isolation import Surroundings
 from gradparity._launch.local_ranks import LocalRanks
 from gradparity._launch.module_state import capture_modules
 from gradparity._launch.pickling import Sources, dump_arguments, unpicklable
+from gradparity._launch.preloading import import_settings
 from gradparity._launch.processes import (
     Ends,
     Folders,

@@ -29,7 +29,7 @@ from gradparity._launch.failures import (
     describe_warnings,
     paragraphs,
 )
-from gradparity._launch.fork_server import preload_next_time
+from gradparity._launch.forking import preload_next_time
 from gradparity._launch.processes import (
     PATIENCE,
     Ends,

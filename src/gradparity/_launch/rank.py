@@ -24,11 +24,11 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from gradparity._launch import compat
 from gradparity._launch.failures import Failure, divert_warnings
-from gradparity._launch.fork_server import worth_preloading
 from gradparity._launch.isolation import Surroundings
 from gradparity._launch.leftovers import Leftovers
 from gradparity._launch.module_state import ModuleAdopter
 from gradparity._launch.pickling import load_arguments
+from gradparity._launch.preloading import worth_preloading
 from gradparity._launch.processes import Folders, receive, send
 from gradparity._launch.transport import (
     Message,

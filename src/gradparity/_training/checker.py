@@ -15,7 +15,7 @@ import torch
 from gradparity._findings import Finding
 from gradparity._launch.contract import Job
 from gradparity._launch.devices import place_alone
-from gradparity._launch.fork_server import preload_next_time
+from gradparity._launch.forking import preload_next_time
 from gradparity._launch.local import LocalLauncher
 from gradparity._parity import health
 from gradparity._parity.arithmetic import rounding_unit

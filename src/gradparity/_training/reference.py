@@ -20,8 +20,8 @@ from torch import Tensor, nn
 from gradparity._diagnosis.failure import Evidence
 from gradparity._errors import HealthCheckError
 from gradparity._findings import Finding
-from gradparity._launch.fork_server import worth_preloading
 from gradparity._launch.isolation import keeping_generators
+from gradparity._launch.preloading import worth_preloading
 from gradparity._mesh import Context
 from gradparity._parity.arithmetic import perturb
 from gradparity._parity.recipe import Optimization
