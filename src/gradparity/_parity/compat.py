@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradparity._compat import is_instance, patched, uncompiled
 from gradparity._launch.compat import read_flags, write_flags
-from gradparity._shards.compat import is_dtensor, is_linear, plain_data
+from gradparity._shards.compat import is_dtensor, is_linear, memory_of
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 Dropout = nn.modules.dropout._DropoutNd
@@ -78,7 +78,7 @@ def _sync_flags(model: Any) -> Iterator[tuple[object, str]]:
 
 def write_count(tensor: Tensor) -> int:
     """Rises with each change in place."""
-    return tensor._version + plain_data(tensor)._version
+    return tensor._version + sum(part._version for part in memory_of(tensor))
 
 
 def unfinished_reduction(loss: Any) -> tuple[tuple[int, ...], float] | None:

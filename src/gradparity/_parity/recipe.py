@@ -13,7 +13,7 @@ from gradparity._mesh import positional_parameters
 from gradparity._nested import tensors_in
 from gradparity._parity.compat import write_count
 from gradparity._randomness import seed_all
-from gradparity._shards.compat import is_dtensor, plain_data
+from gradparity._shards.compat import is_dtensor, memory_of
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,7 @@ class Optimization:
         from a shard that was zero anyway.
         """
         held = self.held()
-        grads = (plain_data(param.grad) for param in held if param.grad is not None)
+        grads = (part for p in held if p.grad is not None for part in memory_of(p.grad))
         has_grads = any(param.grad is not None for param in held)
         was_written = has_grads and self.gradient_writes() != writes
         if not was_written or any(grad.any() for grad in grads):

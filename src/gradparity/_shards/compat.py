@@ -139,58 +139,106 @@ def is_plain(tensor: Tensor) -> bool:
     return type(local) in (Tensor, nn.Parameter)
 
 
+def local_part(tensor: Any) -> Any:
+    """What this rank holds, still of its own subclass."""
+    if is_dtensor(tensor):
+        tensor = tensor._local_tensor
+    if is_instance(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
+        tensor = tensor.trigger_wait()
+    return tensor
+
+
 def plain_data(tensor: Tensor) -> Tensor:
     """The dense values that this rank holds. Shares their memory wherever they are stored so."""
-    if is_dtensor(tensor):
-        tensor = tensor._local_tensor  # type: ignore[attr-defined]
-    if is_instance(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
-        tensor = tensor.trigger_wait()  # type: ignore[attr-defined]
-    if hasattr(tensor, "__tensor_flatten__"):
-        return plain_data(_inside_subclass(tensor))
+    tensor = local_part(tensor)
+    if _is_wrapper(tensor):
+        inner = _wrapped_values(tensor)
+        return plain_data(_computed_values(tensor) if inner is None else inner)
     data = tensor.detach()
     if type(data) is not Tensor:
         data = data.as_subclass(Tensor)
     return data.to_dense() if data.is_sparse else data
 
 
-def _inside_subclass(tensor: Any) -> Tensor:
-    if (inner := _wrapped_values(tensor)) is not None:
-        return inner
+class Unreadable(TypeError):
+    """A tensor subclass gives its values in none of the usual ways."""
+
+
+def _is_wrapper(tensor: Tensor) -> bool:
+    """Whether it is a subclass that has no memory of its own."""
+    if type(tensor) in (Tensor, nn.Parameter):
+        return False
+    if hasattr(tensor, "__tensor_flatten__"):
+        return True
+    with torch._C.DisableTorchFunctionSubclass():
+        has_dispatch = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+        return has_dispatch and not tensor.data_ptr()
+
+
+def inner_tensors(tensor: Any) -> dict[str, Any]:
+    """By attribute. A subclass that torch.compile cannot trace does not list them itself."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        names = tensor.__tensor_flatten__()[0]
+    else:
+        names = [*vars(tensor), *getattr(tensor, "__slots__", ())]
+    found = {name: getattr(tensor, name, None) for name in names}
+    return {name: inner for name, inner in found.items() if isinstance(inner, Tensor)}
+
+
+def _computed_values(tensor: Any) -> Tensor:
     # A quantized tensor offers its values in one of these ways, and may raise anything in the rest.
     for read in (
         lambda: tensor.dequantize(),
         lambda: tensor.to(tensor.dtype),
+        lambda: tensor * 1,
         lambda: torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor),
     ):
         with suppress(Exception), torch.no_grad():
-            if type(values := read()) is Tensor:
-                return values
-    raise TypeError(
-        f"Cannot read the values of a {type(tensor).__name__}. Return them as plain tensors from "
+            if type(values := read()) is Tensor and values.shape == tensor.shape:
+                return values.to(tensor.dtype) if tensor.is_floating_point() else values
+    raise Unreadable(
+        f"Cannot read the values of a {type(tensor).__name__}: neither dequantize() nor copy_ "
+        "gives a plain tensor. On the ranks, return them as plain tensors from "
         "Setup(read_params=...) or Setup(read_grads=...)."
     )
 
 
 def _wrapped_values(tensor: Any) -> Tensor | None:
     """The values of a subclass that merely wraps them, as float8 training's weights do."""
-    inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-    return next((t for t in inner if t.shape == tensor.shape and t.dtype == tensor.dtype), None)
+    inner = inner_tensors(tensor).values()
+    alike = [t for t in inner if t.shape == tensor.shape and t.dtype == tensor.dtype]
+    if not alike:
+        return None
+    # The others may be a cache, or part of the value, as a scale is. Its own view tells which.
+    try:
+        with torch.no_grad():
+            view = tensor.unsqueeze(0)
+    except Exception:
+        view = None
+    if type(view) is Tensor:
+        return next((t for t in alike if not _is_wrapper(t) and _same_memory(t, view)), None)
+    return alike[0] if len(inner) == 1 and type(tensor).dequantize is Tensor.dequantize else None
+
+
+def _same_memory(left: Tensor, right: Tensor) -> bool:
+    return left.untyped_storage()._cdata == right.untyped_storage()._cdata
 
 
 def is_quantized(tensor: Tensor) -> bool:
     """Whether `plain_data` gives a copy, so that writing to that changes nothing."""
-    return (
-        hasattr(tensor, "__tensor_flatten__")
-        and not is_dtensor(tensor)
-        and _wrapped_values(tensor) is None
-    )
+    local = local_part(tensor)
+    if not _is_wrapper(local):
+        return False
+    inner = _wrapped_values(local)
+    return inner is None or is_quantized(inner)
 
 
 def memory_of(tensor: Any) -> list[Tensor]:
-    """The plain tensors that hold a tensor of any subclass."""
-    if not hasattr(tensor, "__tensor_flatten__"):
-        return [plain_data(tensor)]
-    return [t for name in tensor.__tensor_flatten__()[0] for t in memory_of(getattr(tensor, name))]
+    """The plain tensors that hold this rank's part of a tensor of any subclass."""
+    local = local_part(tensor)
+    if not is_quantized(local):
+        return [plain_data(local)]
+    return [part for inner in inner_tensors(local).values() for part in memory_of(inner)]
 
 
 def cloned(tensor: Any) -> Any:
@@ -198,8 +246,24 @@ def cloned(tensor: Any) -> Any:
     if not hasattr(tensor, "__tensor_flatten__"):
         return tensor.detach().clone()
     names, context = tensor.__tensor_flatten__()
-    inner = {name: cloned(getattr(tensor, name)) for name in names}
+    inner = {name: getattr(tensor, name) for name in names}
+    inner |= {name: cloned(part) for name, part in inner_tensors(tensor).items()}
     return type(tensor).__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
+
+
+def cast(param: Tensor, dtype: torch.dtype) -> Tensor:
+    """Data for `set_data`. A subclass that would not outlast the cast, as NF4, keeps its dtype."""
+    data = param.data
+    result = data.to(dtype)
+    return result if type(result) is type(data) else data
+
+
+def set_data(param: Tensor, data: Tensor) -> None:
+    """`param.data = data`, which by itself leaves a subclass its old inner tensors."""
+    param.data = data
+    if _is_wrapper(param):
+        for name, inner in inner_tensors(data).items():
+            setattr(param, name, inner)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Reads a rank's own shards of a wrapped model's tensors, under the reference's names."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -35,7 +36,10 @@ class Slot:
 
     def value(self) -> Shard:
         if self.flat is None:
-            return self.by_layout(shard_of(self.trained))
+            shard = shard_of(self.trained)
+            if compat.is_quantized(self.trained):
+                shard = replace(shard, memory=tuple(compat.memory_of(self.trained)))
+            return self.by_layout(shard)
         return self.by_layout(_of_flat(self.flat.value, self.flat))
 
     def grad(self) -> Shard:
@@ -88,16 +92,25 @@ class ModelReader:
         given = self._ask(self._setup.read_params, "read_params")
         if given is None:
             raise TypeError("Setup(read_params=...) returned None; return the named tensors.")
-        # What it gave is not read again, since we may be unable to.
-        return _overlay({n: s.value() for n, s in self.slots().items() if n not in given}, given)
+        return self._completed(given, Slot.value)
 
     def grads(self) -> Shards | None:
         """`None` if the set-up's own reader says that they cannot be seen."""
-        shards = {name: slot.grad() for name, slot in self.slots().items()}
         if self._setup.read_grads is None:
-            return shards
+            return {name: slot.grad() for name, slot in self.slots().items()}
         given = self._ask(self._setup.read_grads, "read_grads")
-        return None if given is None else _overlay(shards, given)
+        return None if given is None else self._completed(given, Slot.grad)
+
+    def _completed(self, given: Shards, read: Callable[[Slot], Shard]) -> Shards:
+        """Adds what the user's reader left out. What it gave is not read, as we may be unable."""
+        known = {slot.identity for name, slot in self._at_setup.items() if name in given}
+        found = {}
+        for name, slot in self.slots().items():
+            if name not in given and slot.identity not in known:
+                # A reader that gathers on one rank gives nothing on the others.
+                with nullcontext() if given else suppress(compat.Unreadable):
+                    found[name] = replace(read(slot), is_fallback=True)
+        return {**found, **given}
 
     def buffers(self) -> Shards:
         return {name: self._placed(name, buffer) for name, buffer in self._buffers()}
@@ -179,10 +192,6 @@ class ModelReader:
             name = self._names.of_path(path)
             shards[name] = self._placed(name, tensor)
         return shards
-
-
-def _overlay(found: Shards, given: Shards) -> Shards:
-    return {**{name: replace(shard, is_fallback=True) for name, shard in found.items()}, **given}
 
 
 def _read_layouts(

@@ -36,6 +36,8 @@ class Shard:
     """A partial tensor is the sum of its `terms`, each times `weight`."""
     other_box: Box | None = None
     """FSDP2 and `distribute_tensor` cut an uneven strided shard in two ways, under one label."""
+    memory: tuple[Tensor, ...] = ()
+    """The codes and scales of a quantized parameter, which `data` could not give back."""
     is_fallback: bool = False
     """Read from `.data` or `.grad`, and void if any rank's own reader gave this tensor."""
 

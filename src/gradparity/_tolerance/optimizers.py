@@ -79,16 +79,20 @@ def unwrapped(optimizer: Any) -> Any:
 def read_settings(optimizer: Any) -> dict[int, Settings]:
     """By the id of each tensor that the optimizer holds."""
     classes = tuple(
-        f"{kind.__module__}.{kind.__qualname__}"
+        # Not `__qualname__`, which a class loses when it travels to the ranks by value.
+        f"{kind.__module__}.{kind.__name__}"
         for kind in type(optimizer).__mro__
         if kind is type(optimizer) or (hasattr(kind, "step") and kind is not torch.optim.Optimizer)
     )
+    # torchao keeps its switch for stochastic rounding outside the groups.
+    rounding = {k: v for k, v in vars(optimizer).items() if "stochastic" in k and type(v) is bool}
     found = {}
     for group in optimizer.param_groups:
         # Schedulers and users keep notes of their own in the groups, beside these.
         keys = [key for key in getattr(optimizer, "defaults", ()) if key in group]
         values = {key: value for key in keys if (value := _as_plain(group[key])) is not None}
-        found.update(dict.fromkeys(map(id, group["params"]), Settings(classes, values)))
+        fine, coarse = Settings(classes, values), Settings(classes, rounding | values)
+        found |= {id(p): coarse if p.dtype.itemsize < 4 else fine for p in group["params"]}
     return found
 
 

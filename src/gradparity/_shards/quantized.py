@@ -1,0 +1,43 @@
+"""Writes to a parameter that is stored as codes and scales."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from gradparity._shards.assemble import same_bits
+from gradparity._shards.compat import memory_of, plain_data
+from gradparity._shards.shard import Shard
+
+
+def write_quantized(param: Tensor, values: Tensor, shards: Sequence[Shard]) -> None:
+    """Quantizing `values` again would round them, so the shards' own memory is tried first."""
+
+    def has_them() -> bool:
+        own = plain_data(param)
+        return same_bits(own, values.to(own))
+
+    if has_them():
+        return
+    memory = memory_of(param)
+    by_place = {shard.box or (): shard.memory for shard in shards}
+    parts = [by_place[box] for box in sorted(by_place)]
+    if parts and all(len(part) == len(memory) for part in parts):
+        for own, *pieces in zip(memory, *parts, strict=True):
+            if (joined := _joined(pieces, own)) is not None:
+                own.copy_(joined)
+        if has_them():
+            return
+    param.detach().copy_(values.to(param.device, param.dtype))
+
+
+def _joined(pieces: Sequence[Tensor], like: Tensor) -> Tensor | None:
+    """A table of codes is the same in each shard. The rest is cut along one dimension."""
+    if pieces[0].shape == like.shape:
+        return pieces[0]
+    for dim in range(like.dim()):
+        others = {(*piece.shape[:dim], *piece.shape[dim + 1 :]) for piece in pieces}
+        fits = others == {(*like.shape[:dim], *like.shape[dim + 1 :])}
+        if fits and sum(piece.numel() for piece in pieces) == like.numel():
+            return torch.cat([piece.to(like.device) for piece in pieces], dim)
+    return None
