@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gradparity._nested import map_tensors, tensors_in
 from gradparity._parity.compat import ShiftedLogSoftmax, tf32
-from gradparity._shards.compat import is_quantized, plain_data
+from gradparity._shards.compat import cloned, in_dtype, memory_of, set_data
 from gradparity._shards.plain import PlainModel
 from gradparity._tolerance.compare import eps
 from gradparity._tolerance.noise import Perturbation
@@ -43,7 +43,12 @@ class Arithmetic:
             move = mover(self.perturbation, self.unit) if self.perturbation else None
             if move is not None:
                 # The others are moved on the way to their working copy, which spares a whole copy.
-                in_place = {name: v for name, v in plain.values().items() if name not in cast}
+                in_place = {
+                    f"{name} {index}": part
+                    for name, param in plain.params.items()
+                    if name not in cast
+                    for index, part in enumerate(_movable(param))
+                }
                 stack.enter_context(restoring(in_place))
                 for values in in_place.values():
                     move(values)
@@ -116,8 +121,10 @@ def cast_params(
         for param in params:
             data = param.data
             if move is not None:
-                move(plain_data(data := data.clone()))
-            _swap(param, data.to(dtype), None if grad_dtype(param) is None else dtype)
+                for part in _movable(data := cloned(data)):
+                    move(part)
+            data = in_dtype(data, dtype)
+            _swap(param, data, None if grad_dtype(param) is None else data.dtype)
         yield
     finally:
         for param, (data, grad, kind) in zip(params, masters, strict=True):
@@ -129,8 +136,13 @@ def _castable(plain: PlainModel, keep: Collection[str]) -> dict[str, nn.Paramete
     return {
         name: param
         for name, param in plain.params.items()
-        if name not in keep and param.is_floating_point() and not is_quantized(param)
+        if name not in keep and param.is_floating_point()
     }
+
+
+def _movable(param: Tensor) -> list[Tensor]:
+    """Of a quantized weight, the scales and not the codes."""
+    return [part for part in memory_of(param) if part.itemsize > 1]
 
 
 def grad_dtype(param: Any) -> torch.dtype | None:
@@ -140,7 +152,8 @@ def grad_dtype(param: Any) -> torch.dtype | None:
 
 
 def _swap(param: Any, data: Tensor, kind: torch.dtype | None) -> None:
-    param.grad, param.data = None, data
+    param.grad = None
+    set_data(param, data)
     if grad_dtype(param) != kind:
         param.grad_dtype = kind
 

@@ -17,9 +17,11 @@ from gradparity._parity.arithmetic import cast_params, restoring, rounding_unit
 from gradparity._parity.events import OptimizerView
 from gradparity._parity.reference import OptimizerState, Stepper
 from gradparity._parity.scorecard import Mismatch, Scorecard
-from gradparity._randomness import RandomState, random_state, seed_all
+from gradparity._randomness import RandomState, derive_seed, drew_numbers, random_state, seed_all
 from gradparity._shards.assemble import Gathered, same_bits
-from gradparity._tolerance.compare import Result, Verdict, compare, eps, worst_of
+from gradparity._shards.compat import is_quantized
+from gradparity._shards.quantized import widest_gaps
+from gradparity._tolerance.compare import Result, Rule, Verdict, compare, eps, worst_of
 from gradparity._tolerance.noise import Perturbation, Tensors
 from gradparity._tolerance.optimizers import (
     Difference,
@@ -28,6 +30,7 @@ from gradparity._tolerance.optimizers import (
     StateTolerance,
     settings_differences,
 )
+from gradparity._tolerance.quantized import QuantizedTolerance
 from gradparity._tolerance.updates import UpdateReplays, UpdateTolerance
 
 Differences = list[tuple[int, str, Difference]]
@@ -90,10 +93,8 @@ class UpdateCheck:
         results = worst_of(*reversed(by_replica))
         self.card.score("update", update.step, results)
         self._note_how_sharp(update, settings, results)
-        after = update.after.tensors()
-        stepper.plain.load_params(
-            {r.name: after[r.name] for r in results if not r.verdict.is_exact}
-        )
+        inexact = {result.name for result in results if not result.verdict.is_exact}
+        stepper.plain.load_params(update.after.tensors(), inexact)
 
     def check_state(self, step: int, views: Sequence[OptimizerView]) -> None:
         """For the end of the last step, after the hooks."""
@@ -108,6 +109,7 @@ class UpdateCheck:
         blunt = [name for name in trained if name not in self._sharp]
         # A lost update also shows in the optimizer's state, where that is compared.
         is_unseen = are_weights_coarser or any(name not in self._comparable for name in blunt)
+        is_unseen |= any(is_quantized(self.stepper.plain.params[name]) for name in blunt)
         if is_unseen or 2 * len(blunt) > len(trained):
             self.card.caveat(
                 "blunt_update",
@@ -145,13 +147,17 @@ class UpdateCheck:
         is_same_code = self._is_same_code(update, settings)
         is_noisy = not (update.saw_grads and stepper.is_well_conditioned())
         is_coarse = any(
-            eps(p.dtype) > eps(torch.float32) for p in plain.params.values() if p.requires_grad
+            eps(p.dtype) > eps(torch.float32) or is_quantized(p)
+            for p in plain.params.values()
+            if p.requires_grad
         )
-        again = None
+        again, gaps = None, {}
         if not update.skipped and (is_noisy or is_coarse or differences or not is_same_code):
             again = _Again(stepper, update, model_rank, stepper.save_optimizers(deep=True))
         if not update.skipped:
             stepper.update(update.random)
+            if drew_numbers(update.random, random_state(stepper.device)):
+                gaps = widest_gaps(plain.params)
             self.has_moved = self.has_moved or any(
                 name in stepped and not same_bits(value, before[name].to(value))
                 for name, value in plain.values().items()
@@ -167,9 +173,11 @@ class UpdateCheck:
                     may_round_otherwise=not is_same_code,
                     is_noisy=is_noisy or declared is not None,
                 )
-            rule = UpdateTolerance(
+            rule: Rule = UpdateTolerance(
                 before, plain.values(), replays, eps(declared), self.tolerances, noise
             )
+            if gaps and again is not None:
+                rule = QuantizedTolerance(rule, before, plain.values(), gaps, again.redrawn)
             return compare(after, plain.values(), rule, has_drift)
 
         # Where the reference steps on its own gradients, their noise stays in its state.
@@ -293,6 +301,12 @@ class _Again:
                 return self._step(random_state(self.stepper.device))
         except (RuntimeError, AssertionError, TypeError):  # it keeps tensors of its own dtype
             return None
+
+    def redrawn(self, seed: int) -> Tensors:
+        with self._rewound():
+            self.update.load_grads(self.model_rank, None, 0.0)
+            seed_all(derive_seed(seed, "redraw", self.update.step), self.stepper.device)
+            return self._step(random_state(self.stepper.device))
 
     def with_settings(self, differences: Differences) -> Tensors:
         with self._rewound():

@@ -106,13 +106,13 @@ class Gathered(Mapping[str, FullTensor]):
 
     def tensors(self) -> Mapping[str, Tensor]:
         """The first replica of each tensor that has values: what the reference takes over."""
-        return _FirstReplicas(self, [name for name in self if self._has_data(name)])
+        return FirstReplicas(self, [name for name in self if self._has_data(name)])
 
     def _has_data(self, name: str) -> bool:
         return any(shard.data is not None for _, shard in self.shards(name))
 
 
-class _FirstReplicas(Mapping[str, Tensor]):
+class FirstReplicas(Mapping[str, Tensor]):
     def __init__(self, gathered: Gathered, names: Sequence[str]) -> None:
         self._gathered, self._names = gathered, dict.fromkeys(names)
 
@@ -129,6 +129,10 @@ class _FirstReplicas(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._names)
+
+    def shards(self, name: str) -> list[Shard]:
+        ranks = self._gathered[name].replicas[0].ranks
+        return [shard for rank, shard in self._gathered.shards(name) if rank in ranks]
 
 
 @dataclass

@@ -154,7 +154,7 @@ def plain_data(tensor: Tensor) -> Tensor:
     if _is_wrapper(tensor):
         inner = _wrapped_values(tensor)
         return plain_data(_computed_values(tensor) if inner is None else inner)
-    data = tensor.detach()
+    data: Tensor = tensor.detach()
     if type(data) is not Tensor:
         data = data.as_subclass(Tensor)
     return data.to_dense() if data.is_sparse else data
@@ -221,7 +221,7 @@ def _wrapped_values(tensor: Any) -> Tensor | None:
 
 
 def _same_memory(left: Tensor, right: Tensor) -> bool:
-    return left.untyped_storage()._cdata == right.untyped_storage()._cdata
+    return left.untyped_storage() is right.untyped_storage()
 
 
 def is_quantized(tensor: Tensor) -> bool:
@@ -251,9 +251,8 @@ def cloned(tensor: Any) -> Any:
     return type(tensor).__tensor_unflatten__(inner, context, tensor.shape, tensor.stride())
 
 
-def cast(param: Tensor, dtype: torch.dtype) -> Tensor:
-    """Data for `set_data`. A subclass that would not outlast the cast, as NF4, keeps its dtype."""
-    data = param.data
+def in_dtype(data: Tensor, dtype: torch.dtype) -> Tensor:
+    """A subclass that would not outlast the cast, as NF4, keeps its own dtype."""
     result = data.to(dtype)
     return result if type(result) is type(data) else data
 

@@ -3,7 +3,7 @@
 import copy
 import random
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from gradparity._compat import is_instance
 from gradparity._shards import compat
-from gradparity._shards.assemble import INTEGERS, same_bits
+from gradparity._shards.assemble import INTEGERS, FirstReplicas, same_bits
 from gradparity._shards.compat import plain_data
 from gradparity._shards.names import Names, join
+from gradparity._shards.quantized import write_quantized
 
 # A forward may even swap a submodule, as BigBird's does for a short sequence.
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_modules"}
@@ -89,15 +90,17 @@ class PlainModel:
             if not compat.is_persistent(module, leaf)
         }
 
-    def load_params(self, values: Mapping[str, Tensor]) -> None:
+    def load_params(
+        self, values: Mapping[str, Tensor], names: Container[str] | None = None
+    ) -> None:
         for name, param in self.params.items():
-            if name in values and not compat.is_quantized(param):
+            if name not in values or (names is not None and name not in names):
+                continue
+            if compat.is_quantized(param):
+                shards = values.shards(name) if isinstance(values, FirstReplicas) else []
+                write_quantized(param, values[name], shards)
+            else:
                 plain_data(param).copy_(values[name])
-            elif name in values:
-                # Quantizing again may round at random, so it is done only if need be.
-                own = plain_data(param)
-                if not same_bits(own, values[name].to(own)):
-                    param.detach().copy_(values[name].to(own))
 
     def memory(self) -> dict[str, Tensor]:
         """Unlike `values`, this has the inner tensors of a quantized parameter."""

@@ -1,12 +1,12 @@
-"""Writes to a parameter that is stored as codes and scales."""
+"""Parameters that are stored as codes and scales."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from gradparity._shards.assemble import same_bits
-from gradparity._shards.compat import memory_of, plain_data
+from gradparity._shards.compat import cloned, is_quantized, memory_of, plain_data
 from gradparity._shards.shard import Shard
 
 
@@ -29,6 +29,20 @@ def write_quantized(param: Tensor, values: Tensor, shards: Sequence[Shard]) -> N
         if has_them():
             return
     param.detach().copy_(values.to(param.device, param.dtype))
+
+
+def widest_gaps(params: Mapping[str, Tensor]) -> dict[str, float]:
+    """How far storing a value can move it, for each quantized parameter that has a gradient."""
+    gaps = {}
+    for name, param in params.items():
+        if param.grad is not None and is_quantized(param):
+            own, copy = plain_data(param), cloned(param)
+            between = own * torch.empty_like(own).uniform_(0.5, 1)
+            between = between.where(own.abs() < own.abs().max(), own)  # keeps the largest scale
+            with torch.no_grad():
+                copy.copy_(between)
+            gaps[name] = float((plain_data(copy) - between).abs().max())
+    return gaps
 
 
 def _joined(pieces: Sequence[Tensor], like: Tensor) -> Tensor | None:

@@ -86,7 +86,7 @@ def read_settings(optimizer: Any) -> dict[int, Settings]:
     )
     # torchao keeps its switch for stochastic rounding outside the groups.
     rounding = {k: v for k, v in vars(optimizer).items() if "stochastic" in k and type(v) is bool}
-    found = {}
+    found: dict[int, Settings] = {}
     for group in optimizer.param_groups:
         # Schedulers and users keep notes of their own in the groups, beside these.
         keys = [key for key in getattr(optimizer, "defaults", ()) if key in group]

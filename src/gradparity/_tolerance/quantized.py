@@ -7,7 +7,7 @@ lean along the step, and neither more nor less scatter.
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,30 +18,21 @@ from gradparity._shards.assemble import same_bits
 from gradparity._tolerance.compare import Rule, Verdict, closest
 from gradparity._tolerance.noise import Tensors
 
-_DRAWS_IN_A_MEAN = 6
-# As in the rule for other weights: independent terms pass this once in 300,000 tensors at most.
+_DRAWS = 8
+# Terms whose signs are random pass this once in 100,000 tensors at most, whatever their sizes.
 _DEVIATIONS = 5
-# Each side may be rounded by one gap between codes, in opposite directions.
+# One rounding moves a value by a gap at most, and the mean of the draws lies within another.
 _GAPS = 2
 
 
 @dataclass(frozen=True)
-class _Draws:
-    """One weight's changes, from draws that are independent of each other."""
-
-    direction: Tensor
-    centre: Tensor
-    single: Tensor
-
-
-@dataclass(frozen=True)
 class QuantizedTolerance:
-    """Leaves to `usual` each weight that is not quantized, or that is rounded the same each time."""
+    """For a step that draws random numbers. It leaves the weights that have no gap to `usual`."""
 
     usual: Rule
     before: Tensors
     expected: Tensors
-    gaps: Callable[[], dict[str, float]]
+    gaps: Mapping[str, float]
     """For each quantized weight, the widest gap between two neighbouring values."""
     redraw: Callable[[int], Tensors]
     """The reference's step, with the random numbers of this seed."""
@@ -59,49 +50,44 @@ class QuantizedTolerance:
         return [verdict or next(rest) for verdict in own]
 
     @cached_property
-    def _gaps(self) -> dict[str, float]:
-        return self.gaps()
-
-    @cached_property
-    def _draws(self) -> dict[str, _Draws]:
-        def mean(seeds: range) -> dict[str, Tensor]:
-            totals = {name: torch.zeros_like(self.expected[name].float()) for name in self._gaps}
-            for result in map(self.redraw, seeds):
-                for name, total in totals.items():
-                    total += self._change(name, result[name])
-            return {name: total / len(seeds) for name, total in totals.items()}
-
-        count = _DRAWS_IN_A_MEAN
-        means = mean(range(count)), mean(range(count, 2 * count)), mean(range(-1, 0))
-        return {name: _Draws(*(each[name] for each in means)) for name in self._gaps}
+    def _means(self) -> dict[str, Tensor]:
+        """Of each weight's change. They leave out `expected`, which must be independent of them."""
+        means = {name: torch.zeros_like(self.expected[name].float()) for name in self.gaps}
+        for result in map(self.redraw, range(_DRAWS)):
+            for name, mean in means.items():
+                mean += self._change(name, result[name]) / _DRAWS
+        return means
 
     def _change(self, name: str, values: Tensor) -> Tensor:
         device = self.expected[name].device
         return values.to(device, torch.float32) - self.before[name].to(device, torch.float32)
 
     def _verdict(self, name: str, actual: Tensor) -> Verdict | None:
-        if name not in self._gaps or same_bits(actual.to(self.expected[name]), self.expected[name]):
+        if name not in self.gaps or same_bits(actual.to(self.expected[name]), self.expected[name]):
             return None
-        draws = self._draws[name]
-        error = (self._change(name, actual) - draws.centre).double()
-        scatter = (draws.single - draws.centre).double()
-        worst = float(error.abs().max().nan_to_num(math.inf, math.inf)) / self._gaps[name]
-        along, spread = _sum_and_spread(error * draws.direction)
-        excess, its_spread = _sum_and_spread(error.abs() - scatter.abs())
-        off, allowed = closest(
-            (worst, _GAPS), (along, _DEVIATIONS * spread), (excess, _DEVIATIONS * its_spread)
-        )
-        step = float((draws.centre.double() * draws.direction).sum())
-        hidden = _DEVIATIONS * _sum_and_spread(scatter * draws.direction)[1]
+        mean, own = self._means[name], self._change(name, self.expected[name])
+        gap = max(self.gaps[name], float((own - mean).abs().max())) or 1.0
+        worst, tolerance = _judge(self._change(name, actual), own, mean, gap)
+        lost, its_tolerance = _judge(torch.zeros_like(own), own, mean, gap)
         return Verdict(
             worst,
-            worst * allowed / off if 0 < off < math.inf else _GAPS,
-            allowed=float(scatter.norm()) * _GAPS,
+            tolerance,
+            allowed=_GAPS * float((own - mean).norm()),
             allowed_slice=math.inf,
-            resolution=hidden / step if step > 0 else None,
+            resolution=its_tolerance / lost if lost else None,
             exemption="other_rounding",
         )
 
 
-def _sum_and_spread(terms: Tensor) -> tuple[float, float]:
-    return abs(float(terms.sum())), float(terms.norm())
+def _judge(change: Tensor, own: Tensor, mean: Tensor, gap: float) -> tuple[float, float]:
+    """The worst element's error in gaps, and what the closest criterion allows it."""
+    worst = float((change - mean).abs().max().nan_to_num(math.inf, math.inf)) / gap
+    # If both changes are draws of one step, each term is as likely positive as negative.
+    lean, scatter = (change - own) * mean, (change - mean).abs() - (own - mean).abs()
+    error, allowed = closest((worst, _GAPS), *map(_sum_against_chance, (lean, scatter)))
+    return worst, worst * allowed / error if 0 < error < math.inf else _GAPS
+
+
+def _sum_against_chance(terms: Tensor) -> tuple[float, float]:
+    wide = terms.double()
+    return abs(float(wide.sum())), _DEVIATIONS * float(wide.norm())
