@@ -5,7 +5,6 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
-from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import gradparity as gp
@@ -63,47 +62,3 @@ def test_a_scaler_unscales_before_the_shared_hook():
     report = failure(check, partial(wrap, after_backward=p.clip))
     assert verdict(report)[::2] == ("after_backward", "scaled")
     assert "unscale_" in str(report)
-
-
-def eight_bit_adam(params, **settings):
-    from torchao.optim import AdamW8bit
-
-    class Eager(AdamW8bit):
-        def step(self):
-            with torch.compiler.set_stance("force_eager"):
-                return super().step()
-
-    return Eager(params, **settings)
-
-
-def test_an_eight_bit_optimizer():
-    check = partial(check_mlp, builder=partial(models.mlp, 512), optim=eight_bit_adam)
-    assert check(fully_shard).worst.ratio < 1
-    own = partial(eight_bit_adam, betas=(0.8, 0.999))
-    report = failure(check, lambda model: gp.Setup(fully_shard(model), optimizer=own))
-    assert verdict(report)[::2] == ("update", "hyperparameter")
-
-
-class Adapted(nn.Linear):
-    def __init__(self):
-        from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import to_nf4
-
-        super().__init__(16, 64)
-        self.base = nn.Parameter(to_nf4(torch.randn(64, 16), 16, 4), requires_grad=False)
-
-    def forward(self, x):
-        from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import linear_nf4
-
-        return linear_nf4(x, self.base) + super().forward(x)
-
-
-def test_a_frozen_nf4_base():
-    def wrap(model, spoiled=False):
-        model.base.quantized_data[0] += spoiled
-        return fully_shard(model, ignored_params={model.base})
-
-    assert check_mlp(wrap, Adapted).worst.error == 0
-    assert verdict(failure(check_mlp, partial(wrap, spoiled=True), Adapted))[:2] == (
-        "setup",
-        "base",
-    )

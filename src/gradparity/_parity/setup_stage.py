@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -15,7 +16,9 @@ from gradparity._parity.plan import Check, State
 from gradparity._parity.recipe import build_model
 from gradparity._parity.scorecard import Mismatch
 from gradparity._randomness import derive_seed
-from gradparity._shards.assemble import Gathered, same_bits
+from gradparity._shards.assemble import FullTensor, Gathered, same_bits
+from gradparity._shards.compat import is_quantized, plain_data
+from gradparity._shards.quantized import quantized_again
 from gradparity._shards.reader import ParamFacts
 from gradparity._tolerance.compare import compare
 from gradparity._tolerance.values import exactly
@@ -35,6 +38,12 @@ def check_setup(check: Check, events: Sequence[SetupDone]) -> State:
     check.card.score("setup", 0, results)
     failed = [result for result in results if not result.passed]
     found |= {f.name: f for f in diagnose("setup", 0, failed, actual, expected, check.evidence())}
+    for name in found.keys() & plain.params.keys():
+        if _is_quantized_twice(plain.params[name], actual.get(name)):
+            detail = (
+                "it was quantized a second time, as by DDP's first broadcast: pass init_sync=False"
+            )
+            found[name] = replace(found[name], cause="precision", factor=None, detail=detail)
     if found:
         raise Mismatch([found[name] for name in dict.fromkeys([*own, *found]) if name in found])
     params = check.gathered(event.params for event in events)
@@ -45,6 +54,13 @@ def check_setup(check: Check, events: Sequence[SetupDone]) -> State:
         buffers=[event.buffers for event in events],
         attributes=[plain.attributes()] * check.layout.dp_size,
     )
+
+
+def _is_quantized_twice(param: Tensor, actual: FullTensor | None) -> bool:
+    if actual is None or not is_quantized(param) or (again := quantized_again(param)) is None:
+        return False
+    tensors = [replica.tensor.to(again.device) for replica in actual.replicas]
+    return not same_bits(again, plain_data(param)) and any(same_bits(t, again) for t in tensors)
 
 
 def _require_weights(check: Check) -> None:

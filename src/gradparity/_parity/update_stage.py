@@ -14,6 +14,7 @@ from gradparity._diagnosis.optimizers import with_optimizer_causes
 from gradparity._findings import Finding
 from gradparity._mesh import Layout
 from gradparity._parity.arithmetic import cast_params, restoring, rounding_unit
+from gradparity._parity.coarse_storage import RoundedAway, with_quantized_state_explained
 from gradparity._parity.events import OptimizerView
 from gradparity._parity.reference import OptimizerState, Stepper
 from gradparity._parity.scorecard import Mismatch, Scorecard
@@ -69,6 +70,7 @@ class UpdateCheck:
     has_moved: bool = False
     """Whether the reference's optimizer has ever changed a parameter."""
     _state: StateTolerance = field(default_factory=StateTolerance)
+    _rounded_away: RoundedAway = field(default_factory=RoundedAway)
     _noise: dict[str, float] = field(default_factory=dict)
     _sharp: set[str] = field(default_factory=set)
     """The parameters for which a lost update would have shown, at some step."""
@@ -105,6 +107,7 @@ class UpdateCheck:
             raise Mismatch(with_optimizer_causes([], differences, step))
 
     def remark_on_blunt_updates(self, are_weights_coarser: bool) -> None:
+        self._rounded_away.remark(self.card)
         trained = [name for name in self.stepper.settings() if name in self.card.had_gradient]
         blunt = [name for name in trained if name not in self._sharp]
         # A lost update also shows in the optimizer's state, where that is compared.
@@ -158,6 +161,8 @@ class UpdateCheck:
             stepper.update(update.random)
             if drew_numbers(update.random, random_state(stepper.device)):
                 gaps = widest_gaps(plain.params)
+            elif is_coarse:
+                self._rounded_away.count(plain.params, before, settings)
             self.has_moved = self.has_moved or any(
                 name in stepped and not same_bits(value, before[name].to(value))
                 for name, value in plain.values().items()
@@ -191,6 +196,8 @@ class UpdateCheck:
         evidence = Evidence(self.layout, before=before)
         findings = diagnose("update", update.step, failed, after, plain.values(), evidence)
         findings = with_optimizer_causes(findings, differences, update.step)
+        if self.declared is None:
+            findings = with_quantized_state_explained(findings, update.views, stepper.states())
         if self.declared is None and any("Muon" in s.classes[0] for s in settings.values()):
             findings = _with_muon_explained(findings, compared(torch.bfloat16, {}), differences)
         raise self._failure(update.step, results, findings)

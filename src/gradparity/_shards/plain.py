@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from gradparity._compat import is_instance
 from gradparity._shards import compat
-from gradparity._shards.assemble import INTEGERS, FirstReplicas, same_bits
+from gradparity._shards.assemble import INTEGERS, FirstReplicas
 from gradparity._shards.compat import plain_data
 from gradparity._shards.names import Names, join
 from gradparity._shards.quantized import write_quantized

@@ -36,13 +36,25 @@ def widest_gaps(params: Mapping[str, Tensor]) -> dict[str, float]:
     gaps = {}
     for name, param in params.items():
         if param.grad is not None and is_quantized(param):
-            own, copy = plain_data(param), cloned(param)
+            own = plain_data(param)
             between = own * torch.empty_like(own).uniform_(0.5, 1)
             between = between.where(own.abs() < own.abs().max(), own)  # keeps the largest scale
-            with torch.no_grad():
-                copy.copy_(between)
-            gaps[name] = float((plain_data(copy) - between).abs().max())
+            if (stored := _as_stored(between, param)) is not None:
+                gaps[name] = float((stored - between).abs().max())
     return gaps
+
+
+def quantized_again(param: Tensor) -> Tensor | None:
+    """What is left of its values if they are read and written back."""
+    return _as_stored(plain_data(param), param)
+
+
+def _as_stored(values: Tensor, like: Tensor) -> Tensor | None:
+    try:
+        with torch.no_grad():
+            return plain_data(cloned(like).copy_(values))
+    except Exception:  # a subclass may raise anything for an operation that it lacks
+        return None
 
 
 def _joined(pieces: Sequence[Tensor], like: Tensor) -> Tensor | None:

@@ -47,6 +47,9 @@ class Slot:
             return self.by_layout(shard_of(self.trained.grad, like=self.trained))
         return self.by_layout(_of_flat(self.flat.grad, self.flat))
 
+    def full_shape(self) -> tuple[int, ...]:
+        return self.by_layout(shard_of(None, like=self.trained)).shape
+
     def alongside(self, tensor: Tensor) -> Shard | None:
         """Places a tensor that has one element for each of `trained`, such as a moment of Adam."""
         if tensor.shape != self.trained.shape or not compat.is_plain(tensor):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradparity._shards.compat import is_plain, plain_data
+from gradparity._shards.compat import is_plain, is_quantized, local_part, plain_data
 from gradparity._shards.reader import Slot
 from gradparity._shards.shard import Shard, size_of, take
 from gradparity._tolerance.compare import MARGIN, eps
@@ -54,6 +54,9 @@ class StateSummary:
     counters: Mapping[str, float]
     fingerprints: Mapping[str, Shard]
     """Of each tensor that has an element for each of the parameter's, in place of its `data`."""
+    is_quantized: bool = False
+    cuts_rows: bool = False
+    """Whether the shard has only a part of each row, and so other blocks than the whole."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,10 @@ def summarize_state(state: Mapping[str, Any], slot: Slot) -> StateSummary:
         if shard is not None and shard.data is not None and shard.terms == 1:
             fingerprints[key] = replace(shard, data=fingerprint(shard.data))
     keys = frozenset(key for key, value in state.items() if value is not None)
-    return StateSummary(keys, _counters(state), fingerprints)
+    if not any(isinstance(value, Tensor) and is_quantized(value) for value in state.values()):
+        return StateSummary(keys, _counters(state), fingerprints)
+    cuts_rows = slot.flat is None and local_part(slot.trained).shape[1:] != slot.full_shape()[1:]
+    return StateSummary(keys, _counters(state), fingerprints, True, cuts_rows)
 
 
 def settings_differences(actual: Settings, expected: Settings) -> list[Difference]:
