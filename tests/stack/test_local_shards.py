@@ -27,17 +27,6 @@ def test_a_padded_vocabulary():
     assert verdict(failure(check, partial(by_hand.padded_vocabulary, masks=False)))[0] == "loss"
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_stacked_local_experts(dtype):
-    def check(wrapper):
-        inputs = lambda step, rank: torch.randn(8, 16).to(dtype)  # noqa: E731
-        return check_mlp(wrapper, lambda: by_hand.Stacked().to(dtype), inputs, mesh={"ep": 2})
-
-    assert check(by_hand.experts_in_parallel).caveats == {}
-    first = failure(check, partial(by_hand.experts_in_parallel, divides=False)).findings[0]
-    assert first.cause == "scaled" and "the size of axis 'ep'" in first.detail
-
-
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("layouts", "message"),

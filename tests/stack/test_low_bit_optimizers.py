@@ -69,7 +69,7 @@ def test_a_shard_too_small_to_be_quantized_is_explained():
 @pytest.mark.cpu_only
 def test_shards_that_cut_the_blocks_are_explained():
     def builder():
-        return nn.Sequential(nn.Linear(16, 512, False), nn.GELU(), nn.Linear(512, 16, False))
+        return nn.Sequential(nn.Linear(16, 768, False), nn.GELU(), nn.Linear(768, 16, False))
 
     optimizer = eager(optim.AdamW8bit)
     (only,) = failure(check_mlp, p.tensor_parallel, builder, optim=optimizer, mesh=p.TP).findings

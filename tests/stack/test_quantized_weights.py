@@ -22,7 +22,7 @@ from catalogue.entries import SGD
 from kit.checks import check_mlp, exempted, failure, verdict
 from kit.eager import eager
 
-WEIGHT_ONLY, MIXED = int8.int8_weight_only_quantized_training, int8.int8_mixed_precision_training
+WEIGHT_ONLY, MIXED = int8.int8_weight_only_quantized_training, int8.Int8MixedPrecisionTrainingConfig
 
 
 def quantized(config):
@@ -90,14 +90,19 @@ def test_an_int8_update_too_small_to_be_seen_has_a_caveat():
 
 def test_int8_matmuls_under_fsdp2():
     def wrap(model, **config):
-        vars(model[0].weight.config).update(config)
+        model[0].config = MIXED(**config)
         return fully_shard(model, mp_policy=p.BF16)
 
-    mixed = partial(check, config=MIXED, reference=LIKE_BF16, steps=2)
+    mixed = partial(check, config=partial(MIXED, module_swap=True), reference=LIKE_BF16, steps=2)
     report = mixed(wrap, options=gp.Options(timeout=240))
     assert report.worst.error < 1e-6 and not report.caveats, report
     report = failure(mixed, partial(wrap, grad_weight=False))
     assert verdict(report)[:2] == ("grad", "0.weight"), report
+
+
+def test_a_wrapped_weight_gets_its_working_copy():
+    wrap = partial(fully_shard, mp_policy=p.BF16)
+    assert check(wrap, MIXED, reference=LIKE_BF16, steps=2).worst.error < 1e-6
 
 
 class Adapted(nn.Module):

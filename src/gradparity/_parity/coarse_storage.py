@@ -68,7 +68,7 @@ def with_quantized_state_explained(
             side = "in the reference" if expected else "on the ranks"
             how = f"its optimizer state is quantized {side} only"
             how += ", as when a shard is too small or no multiple of the block size" * expected
-        elif expected and any(summary.cuts_rows for summary in ranks):
+        elif expected and any(summary.cuts_blocks for summary in ranks):
             how = "its optimizer state is quantized in other blocks, since the shards cut its rows"
         else:
             return finding

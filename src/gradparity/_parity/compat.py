@@ -151,6 +151,12 @@ class ShiftedLogSoftmax(TorchDispatchMode):
         return result
 
 
+def step_hooks(optimizer: Any) -> list[Callable[..., Any]]:
+    """Those that are registered on it, to run before and after its step."""
+    kinds = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
+    return [hook for kind in kinds for hook in vars(optimizer).get(kind, {}).values()]
+
+
 @contextmanager
 def before_step(optimizer: Any, notify: Callable[[Any], None]) -> Iterator[None]:
     """Calls `notify(optimizer)` as it steps, if it is one that has torch's hooks."""

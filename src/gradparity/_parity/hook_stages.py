@@ -7,11 +7,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from gradparity._parity import compat
 from gradparity._parity.arithmetic import cast_params, perturb, restoring, rounding_unit
 from gradparity._parity.backward_stage import Backward, with_zeros
 from gradparity._parity.events import AfterBackwardDone, AfterStepDone
 from gradparity._parity.passes import End
 from gradparity._parity.plan import Check, State
+from gradparity._parity.reference import ReferenceModel
 from gradparity._randomness import RandomState
 from gradparity._shards.assemble import Gathered, same_bits
 from gradparity._tolerance.compare import Result, compare, worst_of
@@ -34,7 +36,7 @@ class FinalGrads:
     perturbed: Callable[[Perturbation], Tensors]
     """The reference's own again, from a perturbed pass."""
     repeat_hook: Callable[[], object]
-    """Runs `after_backward` once more as it ran, for what it does to buffers."""
+    """Runs `after_backward` and the optimizers' hooks once more, for what they do to buffers."""
 
     def values(self, model_rank: int) -> Tensors:
         return self.own if self.actual is None else self.actual.seen_from(model_rank).tensors()
@@ -63,9 +65,14 @@ def check_after_backward(
 
     # Without a hook nothing refers to these, and they are freed with `backward`.
     before_hook = {} if hook is None else (backward.own or {}) if raw is None else raw.tensors()
-    final = partial(
-        FinalGrads, perturbed=from_perturbed_pass, repeat_hook=lambda: run_hook(before_hook)
-    )
+    overflowed = backward.overflowed
+
+    def repeat_hook() -> None:
+        run_hook(before_hook)
+        if not overflowed:
+            _repeat_step_hooks(reference)
+
+    final = partial(FinalGrads, perturbed=from_perturbed_pass, repeat_hook=repeat_hook)
     if raw is None:
         own = run_hook(backward.own or {})
         _note_activity(check, "after_backward", own, backward.own or {})
@@ -100,6 +107,15 @@ def check_after_backward(
         by_replica.append(results)
     check.card.score("after_backward", step, worst_of(*reversed(by_replica)))
     return final(actual=actual, own={}, with_gradient=frozenset(own))
+
+
+def _repeat_step_hooks(reference: ReferenceModel) -> None:
+    """torchtitan balances its experts' loads in one. The caller puts the optimizers back."""
+    hooks = [(o, hook) for o in reference.optimization.optimizers for hook in compat.step_hooks(o)]
+    if hooks:
+        reference.save_optimizers(deep=True).restore()  # so that they change only copies
+    for optimizer, hook in hooks:
+        hook(optimizer, (optimizer,), {})
 
 
 def _check_late_reduction(

@@ -55,8 +55,8 @@ class StateSummary:
     fingerprints: Mapping[str, Shard]
     """Of each tensor that has an element for each of the parameter's, in place of its `data`."""
     is_quantized: bool = False
-    cuts_rows: bool = False
-    """Whether the shard has only a part of each row, and so other blocks than the whole."""
+    cuts_blocks: bool = False
+    """Whether the shard has a part of each row that is no whole number of quantized blocks."""
 
 
 @dataclass(frozen=True)
@@ -106,10 +106,15 @@ def summarize_state(state: Mapping[str, Any], slot: Slot) -> StateSummary:
         if shard is not None and shard.data is not None and shard.terms == 1:
             fingerprints[key] = replace(shard, data=fingerprint(shard.data))
     keys = frozenset(key for key, value in state.items() if value is not None)
-    if not any(isinstance(value, Tensor) and is_quantized(value) for value in state.values()):
-        return StateSummary(keys, _counters(state), fingerprints)
-    cuts_rows = slot.flat is None and local_part(slot.trained).shape[1:] != slot.full_shape()[1:]
-    return StateSummary(keys, _counters(state), fingerprints, True, cuts_rows)
+    quantized = [local_part(v) for v in state.values() if isinstance(v, Tensor) and is_quantized(v)]
+    cuts_blocks = any(
+        local.shape[1:] != slot.full_shape()[1:]
+        and isinstance(size, int)
+        and local.shape[-1] % size
+        for local in quantized
+        for size in [getattr(local, "block_size", None)]
+    )
+    return StateSummary(keys, _counters(state), fingerprints, bool(quantized), cuts_blocks)
 
 
 def settings_differences(actual: Settings, expected: Settings) -> list[Difference]:
