@@ -331,6 +331,24 @@ def test_the_programs_own_optimizer_hooks():
     assert "after_step" in {each.stage for each in passes(program(optim=optim)).comparisons}
 
 
+class Container(torch.optim.Optimizer):
+    def __init__(self, model, holder, lr=0.01):
+        params = list(model.parameters())
+        self.inner = holder([torch.optim.AdamW(params[:2], lr), torch.optim.SGD(params[2:], 0.1)])
+        super().__init__(params, {})
+
+    def step(self):
+        for optimizer in self.inner.values() if isinstance(self.inner, dict) else self.inner:
+            optimizer.step()
+
+
+@pytest.mark.parametrize("holder", [list, lambda optimizers: dict(enumerate(optimizers))])
+def test_an_optimizer_that_holds_several_others(holder):
+    passes(program(optim=lambda model: Container(model, holder)))
+    faulty = program(optim=lambda model: Container(model, holder, 0.02 if is_split() else 0.01))
+    assert fails(faulty, "update", "scaled").name == "0.weight"
+
+
 def test_dropout_in_attention_is_turned_off():
     def build():
         return nn.Sequential(

@@ -23,6 +23,7 @@ from gradparity._findings import Finding
 from gradparity._launch.isolation import keeping_generators
 from gradparity._launch.preloading import worth_preloading
 from gradparity._mesh import Context
+from gradparity._nested import children
 from gradparity._parity.arithmetic import perturb
 from gradparity._parity.recipe import Optimization
 from gradparity._parity.reference import Stepper
@@ -261,7 +262,7 @@ class _UpdateJudge:
         self._card.had_gradient = had_gradient | follow.grads.keys()
         values = {name: slot.value() for name, slot in held.items()}
         weights = {name: tensor.clone() for name, tensor in whole(values).items()}
-        if any(isinstance(v, torch.optim.Optimizer | nn.Module) for v in vars(optimizer).values()):
+        if _holds_others(optimizer):
             self._before = weights
             return
         stepper = _copy_for_stepping(optimizer, held, weights, self._device)
@@ -334,6 +335,15 @@ class _UpdateJudge:
 
 
 _WRAPS = "the optimizer is built around another, so only its update was judged"
+_DEEPEST_HOLDER = 2
+
+
+def _holds_others(optimizer: Any) -> bool:
+    """A copy of it would step those too, as that of torchtitan's `OptimizersContainer` would."""
+    held = [v for k, v in vars(optimizer).items() if k not in ("state", "param_groups")]
+    for _ in range(_DEEPEST_HOLDER):
+        held += [inner for value in held for inner in (children(value) or {}).values()]
+    return any(isinstance(value, torch.optim.Optimizer | nn.Module) for value in held)
 
 
 def _copy_for_stepping(
