@@ -1,6 +1,27 @@
-"""Set-ups with known verdicts. The verdicts are model-labelled, from how each one was built."""
+"""Set-ups with known verdicts. The verdicts are model-labelled, from how each one was built.
 
-from catalogue import correct, faulty_gradients, faulty_state
-from catalogue.entries import ENTRIES, Entry
+The `reported_*` files hold faults after public bug reports, each written anew with its fix. They
+imitate what a report describes, on a small model, and run none of that project's code.
+"""
 
-__all__ = ["ENTRIES", "Entry", "correct", "faulty_gradients", "faulty_state"]
+from catalogue import (
+    correct,
+    faulty_gradients,
+    faulty_state,
+    reported_data_parallel,
+    reported_model_parallel,
+    reported_programs,
+)
+from catalogue.entries import ENTRIES, REPORTED, Entry
+
+__all__ = [
+    "ENTRIES",
+    "REPORTED",
+    "Entry",
+    "correct",
+    "faulty_gradients",
+    "faulty_state",
+    "reported_data_parallel",
+    "reported_model_parallel",
+    "reported_programs",
+]

@@ -139,7 +139,7 @@ def one_rank_scales_its_shard():
     return on_lm(wrap, precision=torch.bfloat16, world_size=4)
 
 
-@faulty(PLACEMENT, "loss", "unknown")
+@faulty(PLACEMENT, "loss", "unknown", "2")
 def row_parallel_bias_added_on_every_rank():
     def wrap(model, ctx):
         p.tensor_parallel(model, ctx)
@@ -148,7 +148,7 @@ def row_parallel_bias_added_on_every_rank():
     return on_tp(wrap, on=on_mlp)
 
 
-@faulty(PLACEMENT, "grad", "unknown")
+@faulty(PLACEMENT, "grad", "unknown", "embed")
 def small_error_beside_relu_jumps():
     def wrap(model, ctx):
         p.tensor_parallel(model, ctx)
@@ -303,7 +303,7 @@ def ranks_reduce_equal_shapes_in_another_order():
     return on_mlp(partial(gp.Setup, forward_backward=forward_backward), partial(models.mlp, 16))
 
 
-@faulty(FLOAT8, "loss", "unknown")
+@faulty(FLOAT8, "loss", "unknown", "layers.0.attention.query")
 def float8_scales_go_stale():
     def wrap(model):
         p.precompute_scales(p.fsdp2(p.float8(model, all_gather=True)))

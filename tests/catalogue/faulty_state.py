@@ -200,7 +200,7 @@ def tensor_parallel_ranks_drop_different_units():
     )
 
 
-@faulty(STATE, "grad", "unknown")
+@faulty(STATE, "grad", "unknown", "layers.1.dropout")
 def recomputation_draws_another_mask():
     def wrap(model):
         from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper

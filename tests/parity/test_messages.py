@@ -8,7 +8,6 @@ from functools import partial
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -87,37 +86,9 @@ def test_the_search_for_the_origin_prints_nothing_again(capfd):
     assert capfd.readouterr().out.count("[rank 0] wrapping") == 1
 
 
-def test_origin_of_a_wrong_loss_is_the_first_module_that_differs():
-    def wrap(model):
-        model.layers[1].before_feed.eps = 1e-2
-        return p.fsdp2(model)
-
-    report = failure(check_lm, wrap)
-    assert (report.findings[0].stage, report.origin.module) == ("loss", "layers.1.before_feed")
-
-
-def test_origin_of_wrong_gradients_may_be_a_module_without_parameters():
-    def wrap(model):
-        model[1].forward = lambda x: F.gelu(x).detach() + (x - x.detach())
-        return DDP(model)
-
-    report = failure(check_mlp, wrap)
-    assert (report.findings[0].name, report.origin.module) == ("0.weight", "1")
-
-
 def test_origin_is_the_last_wrong_parameter_when_activations_are_right():
     report = failure(check_lm, p.mean_times(2))
     assert (report.findings[0].name, report.origin.module) == ("embed.weight", "head")
-
-
-def test_origin_says_when_it_cannot_be_found():
-    def wrap(model):
-        model[1] = nn.Tanh()
-        return DDP(torch.compile(model, backend="eager"))
-
-    origin = failure(check_mlp, wrap).origin
-    assert origin.module is None
-    assert "compiled" in origin.detail
 
 
 def test_dropout_on_sharded_activations_is_named():

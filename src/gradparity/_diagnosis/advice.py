@@ -8,7 +8,7 @@ ADVICE = {
     ),
     "scaled": (
         "Usually a sum where a mean is due, or a division made twice: check the loss's "
-        "normalisation, communication hooks and divide factors (in an update: the learning rate)."
+        "normalisation, communication hooks and divide factors."
     ),
     "replicas_differ": (
         "Copies that should be equal have come apart: look for a reduction over the wrong group, "
@@ -55,8 +55,8 @@ ADVICE = {
         "divide by the global token count, and synchronise BatchNorm and other batch statistics."
     ),
     "not_accumulated": (
-        "Not each micro-batch counts once: move zero_grad out of the loop over micro-batches, and "
-        "check where that loop starts and ends."
+        "Not each micro-batch counts once: move zero_grad, and whatever rescales the sum so far, "
+        "out of the loop over micro-batches, and check where that loop starts and ends."
     ),
     "training_mode": (
         "The ranks run in the other mode: look for an eval() or train() in the wrapper, or in code "
@@ -95,8 +95,8 @@ ADVICE = {
         "gradients, including master copies and buffers of your own."
     ),
     "offset": (
-        "A constant changes no gradient, but misleads whoever reads the loss: look for a "
-        "softmax's sum that is reduced twice, or a term that is added without its gradient."
+        "The loss is off by a constant: look for a softmax's sum that is reduced twice, as over "
+        "logits that were already gathered, or a term that is added without its gradient."
     ),
     "local_norm": (
         "Each rank clipped by the norm of its own shards: take the norm over all ranks, as "
@@ -109,21 +109,152 @@ ADVICE = {
 }
 
 
-_BY_STAGE = {
-    ("after_backward", "scaled"): (
-        "Usually clipping: it is missing on one side, has another threshold, takes the norm of "
-        "one rank's shards, or comes before the scaler's unscale_."
-    ),
-    ("update", "scaled"): (
-        "Usually another learning rate: check the parameter groups, the schedule, and how often "
-        "the optimizer and the scheduler step."
-    ),
-    ("grad", "replicas_differ"): (
-        "The replicas were not reduced alike: check that sync is on for the last micro-batch, and "
-        "look for a reduction over the wrong group or a Replicate label on a partial value."
-    ),
+_CLIPPING = (
+    "Usually clipping: it is missing on one side, has another threshold, takes the norm of one "
+    "rank's shards, or comes before the scaler's unscale_."
+)
+_HOOK_ON_ONE_SIDE = (
+    "Only one side changes it here: give both the same hook, and check that the ranks' version "
+    "writes to the wrapped model's own tensors, not to a gathered copy."
+)
+BY_STAGE = {
+    "setup": {
+        "replicas_differ": (
+            "The ranks start apart: seed them alike or broadcast from one, and mind the buffers "
+            "that no state_dict holds, which to_empty leaves uninitialised."
+        ),
+        "localized": (
+            "Some shards hold other values: check the offsets at which they are cut or loaded, and "
+            "that all ranks built the same model before it was sharded."
+        ),
+        "missing": (
+            "The wrapper dropped it or left it at zero: after to_empty, initialise every buffer "
+            "too. If it only has another name or place, use Setup(rename=...) or read_params."
+        ),
+        "unexpected": (
+            "The wrapper added or filled it: give the reference the same with "
+            "Reference(wrapper=...), or map its name with Setup(rename=...)."
+        ),
+        "scaled": "The wrapper rescaled or initialised it again: see Setup(own_init=True).",
+        "non_finite": "Usually memory that to_empty left: initialise or load it afterwards.",
+        "precision": (
+            "The wrapper cast it: keep weights and buffers in their own dtype, and leave the "
+            "working copy to a mixed-precision policy. Or cast in ref_builder, for both sides."
+        ),
+        "unknown": (
+            "The wrapper changed its values: check how it is cut and loaded. If the wrapper is "
+            "meant to initialise it, return Setup(own_init=True)."
+        ),
+    },
+    "loss": {
+        "replicas_differ": (
+            "Ranks with the same data disagree in forward: look for a partial result that is never "
+            "summed, a mean over the local shard, or dropout that is seeded by rank."
+        ),
+        "scaled": (
+            "Usually a sum where a mean is due, or a division made twice: check what the loss, or "
+            "the output that the origin names, is divided by."
+        ),
+        "missing": "It is zero on the ranks: look for a mask, a skipped layer or an empty shard.",
+        "localized": (
+            "Some ranks have the wrong part: check the offset at which each takes its tokens, "
+            "positions or heads."
+        ),
+        "unknown": (
+            "Start at the origin, and compare its forward on the two sides: what is cut, what is "
+            "summed over the ranks, and its masks, positions and scales."
+        ),
+    },
+    "grad": {
+        "replicas_differ": (
+            "The replicas were not reduced alike: check that sync is on for the last micro-batch, "
+            "and look for a sum that backward leaves out or takes over the wrong group, or a "
+            "Replicate label on a partial value."
+        ),
+        "missing": (
+            "The ranks lost it: look for a detach, a result that is never used, a collective "
+            "outside autograd, an early zero_grad, or a checkpoint that recomputes something else."
+        ),
+        "unknown": (
+            "Start at the origin, and compare its backward on the two sides: custom functions, "
+            "hooks, collectives outside autograd, and what a checkpoint recomputes."
+        ),
+    },
+    "after_backward": {
+        "scaled": _CLIPPING,
+        "replicas_differ": (
+            "The hook treats the ranks differently: look for a norm that is not summed over all of "
+            "them, or for noise that each draws for itself."
+        ),
+        "missing": _HOOK_ON_ONE_SIDE,
+        "unexpected": _HOOK_ON_ONE_SIDE,
+        "unknown": (
+            "The gradients were right before the hook: compare its two versions, and mind that "
+            "on the ranks it sees shards, which may be flat."
+        ),
+    },
+    "update": {
+        "scaled": (
+            "Usually another learning rate: check the parameter groups, the schedule, how often "
+            "the optimizer and the scheduler step, and whatever rescales gradients in the step."
+        ),
+        "replicas_differ": (
+            "The ranks had the same gradients and stepped differently: look for a step, a setting "
+            "or a random number that depends on the rank."
+        ),
+        "missing": (
+            "The ranks did not move it: look for a zero_grad before the step, a skipped step, or "
+            "an optimizer whose copies are never written back to the model."
+        ),
+        "non_finite": "Usually an eps that is zero in the optimizer's dtype, or a broken state.",
+        "precision": (
+            "The ranks' optimizer rounds more coarsely: if that is meant, declare "
+            "Precision(optimizer=...); if not, keep its weights and state in fp32."
+        ),
+        "unknown": (
+            "The gradients were right before the step: look for an optimizer that needs whole "
+            "tensors (norms, factored moments) but gets shards, or a step that changes gradients."
+        ),
+    },
+    "after_step": {
+        "scaled": "Check the hook's rate, how often it runs, and any norm of a shard in it.",
+        "replicas_differ": "The hook runs on some ranks only, or uses what only one rank knows.",
+        "missing": _HOOK_ON_ONE_SIDE,
+        "unexpected": _HOOK_ON_ONE_SIDE,
+        "unknown": (
+            "The weights were right before the hook: compare its two versions, and mind that on "
+            "the ranks it sees shards, which may be flat."
+        ),
+    },
+    "buffer": {
+        "scaled": "Usually a statistic that is summed over the ranks where their mean is due.",
+        "replicas_differ": (
+            "Each rank keeps a statistic of its own rows: all-reduce it before it is used, as "
+            "SyncBatchNorm does."
+        ),
+        "missing": "The ranks never update it: look for eval mode, or a write that goes to a copy.",
+        "unexpected": "Only the ranks change it: look for a forward or a hook that only they run.",
+        "unknown": (
+            "Check how the ranks pool it, and how often it is updated: activation checkpointing "
+            "runs each forward twice."
+        ),
+    },
+    "result": {
+        "scaled": "Usually a metric that is summed over the ranks, or divided by one rank's count.",
+        "replicas_differ": "Each rank returns a metric of its own rows: reduce it over the ranks.",
+        "missing": "Return the same keys at every world size. A rank may also return None.",
+        "unexpected": "Return the same keys at every world size. A rank may also return None.",
+        "unknown": (
+            "Check that the metric is reduced over all ranks, as a sum and a count, and that it "
+            "leaves out the copies with which a DistributedSampler pads the last rows."
+        ),
+    },
 }
+"""Where a cause has other reasons in one stage than in the rest."""
 
 
-def advice_for(stage: str, cause: str) -> str:
-    return _BY_STAGE.get((stage, cause)) or ADVICE.get(cause, ADVICE["unknown"])
+def advice_for(stage: str, cause: str, name: str = "") -> str:
+    if name == "grad_norm" and cause == "scaled":
+        return _CLIPPING
+    known = cause if cause in ADVICE else "unknown"  # a report of a later release may have others
+    return BY_STAGE.get(stage, {}).get(known, ADVICE[known])

@@ -4,17 +4,19 @@ import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 
 from torch import Tensor
 
 from gradparity._diagnosis.failure import Evidence, Failure, Mistake, make_failure
 from gradparity._diagnosis.patterns import CLEAR_FACTOR, from_values, if_small_and_scaled
+from gradparity._diagnosis.places import unless_localized
 from gradparity._findings import Finding
 from gradparity._mesh import Layout
 from gradparity._shards.assemble import FullTensor
 from gradparity._shards.shard import take
 from gradparity._tolerance.compare import FEW_ELEMENTS, MARGIN, Result
-from gradparity._tolerance.distance import measure, sketch
+from gradparity._tolerance.distance import Distance, measure, sketch
 from gradparity._tolerance.noise import Tensors
 from gradparity._wording import name_ranks
 
@@ -27,11 +29,17 @@ def diagnose(
     expected: Tensors,
     evidence: Evidence,
 ) -> list[Finding]:
+    distances: dict[str, Distance] = {}
+
     def failures(causes: Iterable[str]) -> Iterator[Failure]:
         """Builds each anew, so that only one failing tensor is in memory at a time."""
         for result in failed:
             if not result.problem and found[result.name].cause in causes:
-                yield make_failure(result, actual.get(result.name), expected[result.name], evidence)
+                name = result.name
+                full, known = actual.get(name), distances.get(name)
+                failure = make_failure(result, full, expected[name], evidence, known)
+                distances[name] = failure.distance
+                yield failure
 
     found = {
         r.name: _unexplained(stage, step, r, actual.get(r.name), evidence.layout) for r in failed
@@ -58,6 +66,8 @@ def diagnose(
         found[failure.result.name] = if_small_and_scaled(
             found[failure.result.name], failure, shared, evidence
         )
+    if any(finding.cause == "unknown" for finding in found.values()):
+        return list(map(unless_localized, found.values()))
     return list(found.values())
 
 
@@ -85,6 +95,7 @@ def _unexplained(
 # Rounding the same values in the same way gives the same error, not merely one of its size.
 _SAME_ROUNDING = 0.3
 _LARGEST_ROUNDING = 0.5
+_SAMPLE = 15
 
 
 def could_be_local(failure: Failure) -> bool:
@@ -131,16 +142,17 @@ def lower_precision(
     failures: Callable[[], Iterator[Failure]], evidence: Evidence
 ) -> dict[str, str]:
     """The tensors whose error is the one that some undeclared precision gives."""
-    errors = {
-        failure.result.name: sketch(failure.actual, failure.expected)
-        for failure in failures()
-        if failure.distance.error < _LARGEST_ROUNDING * failure.distance.size
-    }
+    candidates = (f for f in failures() if f.distance.error < _LARGEST_ROUNDING * f.distance.size)
+    # A few speak for all, and each would cost a sketch for every precision that is tried.
+    sample = list(
+        islice((f for f in candidates if f.expected.numel() >= 2 * FEW_ELEMENTS), _SAMPLE)
+    )
+    errors = {failure.result.name: sketch(failure.actual, failure.expected) for failure in sample}
     best, explained = _SAME_ROUNDING, {}
     for description, result in evidence.lower_precisions() if errors else ():
         models = {
             failure.result.name: sketch(result[failure.result.name], failure.expected)
-            for failure in failures()
+            for failure in sample
             if failure.result.name in result
         }
         fits = [_likeness(errors[n], models[n]) for n in errors if n in models]
@@ -149,8 +161,9 @@ def lower_precision(
             explained = {
                 failure.result.name: f"the error is what {description} gives"
                 for failure in failures()
-                if failure.result.name in models
-                and failure.distance.error <= MARGIN * float(models[failure.result.name].norm())
+                if failure.result.name in result
+                and failure.distance.error
+                <= MARGIN * measure(result[failure.result.name], failure.expected).error
             }
         if best > 0.99:
             break

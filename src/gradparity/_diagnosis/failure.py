@@ -52,11 +52,16 @@ class Failure:
 
 
 def make_failure(
-    result: Result, full: FullTensor | None, expected: Tensor, evidence: Evidence
+    result: Result,
+    full: FullTensor | None,
+    expected: Tensor,
+    evidence: Evidence,
+    distance: Distance | None = None,
 ) -> Failure:
+    """`distance` spares measuring it again."""
     actual = value = replicas_of(full, expected)[result.replica].to(expected.device)
     if evidence.before is not None:
         work = torch.promote_types(expected.dtype, torch.float32)
         before = evidence.before[result.name].to(expected.device, work)
         actual, expected = actual - before, expected - before
-    return Failure(result, full, value, actual, expected, measure(actual, expected))
+    return Failure(result, full, value, actual, expected, distance or measure(actual, expected))

@@ -7,6 +7,7 @@ from dataclasses import replace
 from gradparity._findings import Finding
 from gradparity._tolerance.optimizers import Difference
 
+_SAME_FACTOR = 1e-3
 _UNEXPLAINED = ("unknown", "localized")
 # These say more than that the state differs, which is then only what follows from them.
 _PRIOR = ("missing", "unexpected", "non_finite", "replicas_differ", "weight_decay", "precision")
@@ -63,8 +64,22 @@ def _by_state(finding: Finding, differences: Sequence[Difference]) -> Finding:
         return finding
     # The first state comes from the gradients alone, so the optimizer was given other ones.
     if finding.step == 0 and not is_lost and first.actual and math.isfinite(first.actual):
+        if (factor := _factor_on_gradient(differences)) is not None:
+            detail = f"the optimizer got {factor:.4g} times the gradient, as its {first.key} shows"
+            return replace(finding, cause="scaled", factor=factor, detail=detail)
         return replace(finding, cause="unknown", detail=f"after the step, {detail}")
     return replace(finding, cause="optimizer_state", factor=None, detail=detail)
+
+
+def _factor_on_gradient(differences: Sequence[Difference]) -> float | None:
+    """After one step, a first moment carries the gradient's factor, and a second its square."""
+    if not all(d.actual and d.expected for d in differences):
+        return None
+    ratios = [difference.actual / difference.expected for difference in differences]
+    # A tensor's error is the gap between the two norms only if it points the same way.
+    is_parallel = math.isclose(differences[0].error, abs(ratios[0] - 1), rel_tol=_SAME_FACTOR)
+    is_square = len(ratios) > 1 and math.isclose(ratios[1], ratios[0] ** 2, rel_tol=_SAME_FACTOR)
+    return float(ratios[0]) if is_parallel and is_square else None
 
 
 def _shown(value: object) -> str:

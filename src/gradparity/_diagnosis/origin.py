@@ -1,185 +1,255 @@
 """Finds the module where a wrong loss or gradient starts, from traces of both sides."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from torch import Tensor, nn
-
+from gradparity._diagnosis.alignment import in_another_order
+from gradparity._diagnosis.patterns import CLEAR_FACTOR
+from gradparity._diagnosis.sites import FIRST_BOUND, Sides
+from gradparity._diagnosis.trace import Site, Trace
+from gradparity._diagnosis.trace import tracing as tracing
 from gradparity._findings import Finding, Origin
-from gradparity._mesh import Layout
-from gradparity._nested import tensors_in
-from gradparity._shards.assemble import Gathered
-from gradparity._shards.names import Names
-from gradparity._shards.shard import Shard, Shards, shard_of
-from gradparity._tolerance.compare import MARGIN, eps, first_bound
-from gradparity._tolerance.distance import measure
-from gradparity._tolerance.noise import Perturbation
+from gradparity._tolerance.compare import MARGIN
+from gradparity._wording import some
+
+# Fewer elements can fit a pattern by chance.
+_MANY_ELEMENTS = 16
+# A tensor that is nearer than this could fit a pattern by chance, in its last bits.
+_CLEARLY_OFF = 1e-3
+_FORWARD, _BACKWARD, _UNSURE, _LOSS = range(4)
 
 
-@dataclass
-class Trace:
-    """Of the first call of each module, by name, in the order in which they came to exist."""
+@dataclass(frozen=True)
+class Pattern:
+    """A cause that the tensor at the origin shows, and that the tensors after it no longer do."""
 
-    outputs: dict[str, Shard] = field(default_factory=dict)
-    grads: dict[str, Shard] = field(default_factory=dict)
-    backward: list[tuple[str, str]] = field(default_factory=list)
-    """`("output", module)` and `("param", name)`, as their gradients arrived."""
-
-
-@contextmanager
-def tracing(model: nn.Module, names: Names) -> Iterator[Trace]:
-    trace = Trace()
-    hooked: set[Any] = set()
-
-    def on_output(name: str, module: nn.Module, args: Any, output: Any) -> None:
-        first = next((t for t in tensors_in(output) if t.is_floating_point()), None)
-        if first is None or name in trace.outputs:
-            return
-        trace.outputs[name] = _kept(first)
-        # A container often returns its last child's output, for which that child answers.
-        if first.grad_fn is not None and first.grad_fn not in hooked:
-            hooked.add(first.grad_fn)
-            first.register_hook(partial(on_grad, name))
-
-    def on_grad(name: str, grad: Tensor | None) -> None:
-        if grad is not None and name not in trace.grads:
-            trace.grads[name] = _kept(grad)
-            trace.backward.append(("output", name))
-
-    with ExitStack() as stack:
-        for module, name in names.of_modules(model).items():
-            stack.enter_context(module.register_forward_hook(partial(on_output, name)))
-        yield trace
+    cause: str
+    detail: str
+    factor: float | None = None
 
 
-@contextmanager
-def tracing_params(params: dict[str, nn.Parameter], trace: Trace) -> Iterator[None]:
-    with ExitStack() as stack:
-        for name, param in params.items():
-            if param.requires_grad:
-                arrived = partial(_note_arrival, trace, name)
-                stack.enter_context(param.register_post_accumulate_grad_hook(arrived))
-        yield
+@dataclass(frozen=True)
+class Start:
+    """What one data rank's pass says. Of several, the one with the lowest `order` holds."""
+
+    order: tuple[int, int]
+    origin: Origin
+    pattern: Pattern | None = None
+    is_in_loss: bool = False
+    is_at_param: bool = False
 
 
-def _note_arrival(trace: Trace, name: str, param: Tensor) -> None:
-    trace.backward.append(("param", name))
+def earliest_start(findings: Sequence[Finding], passes: Iterable[Sides]) -> Start:
+    starts = []
+    for sides in passes:
+        starts.append(_in_forward(findings[0], sides) or _after_forward(findings, sides))
+        del sides  # or two passes' activations would be in memory at once
+    return min(starts, key=lambda start: start.order)
 
 
-def _kept(tensor: Tensor) -> Shard:
-    shard = shard_of(tensor.detach())
-    assert shard.data is not None
-    return replace(shard, data=shard.data.to("cpu", copy=True))
-
-
-TraceReference = Callable[[int, Perturbation | None], Trace]
-"""Runs one data rank's pass of the failing step on the reference."""
-
-
-def origin_without_ranks(
-    findings: Sequence[Finding], traced: TraceReference, obstacle: str
-) -> Origin:
-    if findings[0].stage == "loss":
-        return Origin(None, f"The modules' outputs could not be compared: {obstacle}.")
-    origin = _in_backward(findings, traced(0, None), set(), set())
-    detail = f"{origin.detail} Gradients between modules were not compared: {obstacle}."
-    return Origin(origin.module, detail)
-
-
-def origin_from_traces(
-    findings: Sequence[Finding], traced: TraceReference, traces: Sequence[Trace], layout: Layout
-) -> Origin:
-    is_loss = findings[0].stage == "loss"
-
-    def side(trace: Trace) -> Shards:
-        return trace.outputs if is_loss else trace.grads
-
-    wrong: set[str] = set()
-    compared: set[str] = set()
-    for dp_rank in reversed(range(layout.dp_size)):
-        ranks = [rank for rank in range(len(traces)) if layout.dp_rank(rank) == dp_rank]
-        actual = Gathered({rank: side(traces[rank]) for rank in ranks}, layout)
-        own = traced(dp_rank, None)
-        perturbed = [side(traced(dp_rank, Perturbation(0, sign))) for sign in (1, -1)]
-        verdicts = _differences(actual, side(own), perturbed)
-        compared |= verdicts.keys()
-        wrong |= {name for name, differs in verdicts.items() if differs}
-    if is_loss:
-        return _in_forward(own, wrong, compared)
-    return _in_backward(findings, own, wrong, compared)
-
-
-def _differences(actual: Gathered, own: Shards, perturbed: Sequence[Shards]) -> dict[str, bool]:
-    """Leaves out what cannot be lined up, such as a local shard of an activation."""
-    verdicts = {}
-    for name, shard in own.items():
-        replicas, expected = actual[name].replicas if name in actual else (), shard.data
-        if not replicas or expected is None or not expected.numel():
-            continue
-        if replicas[0].tensor.shape == expected.shape:
-            errors = [measure(replica.tensor, expected) for replica in replicas]
-            least = max(first_bound(expected.dtype), eps(expected.dtype)) * errors[0].size
-            allowed = MARGIN * max(least, *(_moved(trace, name, shard) for trace in perturbed))
-            verdicts[name] = any(not distance.error <= allowed for distance in errors)
-    return verdicts
-
-
-def _in_backward(
-    findings: Sequence[Finding], own: Trace, wrong_outputs: Set[str], compared: Set[str]
-) -> Origin:
-    wrong_params = {finding.name for finding in findings}
-    last_right = None
-    for kind, name in own.backward:
-        if kind == "param" and name in wrong_params:
-            module = name.rpartition(".")[0]
-            return Origin(module, f"In backward order, the first wrong gradient is {name}.")
-        if kind == "output" and name in wrong_outputs:
-            return _between(last_right, name)
-        if kind == "output" and name in compared:
-            last_right = name
-    name = findings[0].name
-    return Origin(name.rpartition(".")[0], f"The reference's backward never reaches {name}.")
-
-
-def _moved(trace: Mapping[str, Shard], name: str, clean: Shard) -> float:
-    moved = trace[name].data if name in trace else None
-    if moved is None or clean.data is None or moved.shape != clean.data.shape:
-        return 0.0
-    return measure(moved, clean.data).error
-
-
-def _in_forward(own: Trace, wrong: set[str], compared: set[str]) -> Origin:
-    skipped = 0
-    for name in own.outputs:
-        if name in wrong:
-            caveat = f" ({skipped} before it are sharded or cut, and were not compared)"
-            detail = f"The first module whose output differs is {_called(name)}"
-            return Origin(name, f"{detail}{caveat if skipped else ''}.")
-        skipped += name not in compared
-    if "" not in compared:
-        return Origin(None, "The modules' outputs could not be compared: they are sharded or cut.")
-    return Origin(
-        None,
-        "On each rank's first micro-batch the model's output is right, so look at the loss "
-        "function and at how the losses of batches are combined.",
-    )
-
-
-def _between(last_right: str | None, first_wrong: str) -> Origin:
-    if last_right is None:
-        return Origin(
-            None,
-            f"The gradient is already wrong where backward starts, at the output of "
-            f"{_called(first_wrong)}, so look at the loss and at how it is scaled.",
+def with_pattern(findings: Sequence[Finding], pattern: Pattern | None) -> list[Finding]:
+    """Gives the origin's cause to the findings that show none of their own."""
+    if pattern is None:
+        return list(findings)
+    return [
+        replace(
+            finding,
+            cause=pattern.cause,
+            factor=pattern.factor,
+            detail="; ".join(filter(None, [finding.detail, pattern.detail])),
         )
-    return Origin(
-        last_right,
-        f"In backward order, the gradient is right as it enters {_called(last_right)}, and wrong "
-        f"as it reaches the output of {_called(first_wrong)}.",
+        if finding.cause == "unknown"
+        else finding
+        for finding in findings
+    ]
+
+
+def origin_without_ranks(findings: Sequence[Finding], own: Trace, obstacle: str) -> Origin:
+    wrong = {finding.name for finding in findings}
+    name = next((x for x in _backward_order(own) if x in wrong), findings[0].name)
+    assert isinstance(name, str)
+    origin = _at_param(name)
+    return replace(
+        origin, detail=f"{origin.detail} Nothing between modules was compared: {obstacle}."
     )
+
+
+def _in_forward(finding: Finding, sides: Sides) -> Start | None:
+    # A right loss casts doubt on a wrong output, though a coarse one may well have missed it.
+    wrong = sides.wrong_values(all_doubtful=finding.stage != "loss")
+    site = next((site for site in wrong if site.side == "output"), None)
+    if site is None:
+        return None
+    position = list(sides.own.values).index(site)
+    detail = f"The first module whose output differs is {_called(site.module)}{_when(site, sides)}."
+    inputs = [s for s in wrong if s[:3] == ("input", site.module, site.call)]
+    if inputs and site.module:
+        detail += (
+            " Its input differs already, so look at the code that calls it, in "
+            f"{_called(_caller(site, sides.own))}."
+        )
+    elif not sides.is_off(site, False, sides.values[site].as_sum):
+        detail += " The ranks hold parts of a sum, which add up to the right output."
+    before = [s for s in list(sides.own.values)[:position] if s.side == "output"]
+    if skipped := {
+        s.module: 0 for s in before if s not in sides.values and not sides.only_passes_on(s)
+    }:
+        detail += f" Before it, {_listed(skipped)} could not be compared."
+    return Start((_FORWARD, position), Origin(site.module, detail), _pattern(site, sides, False))
+
+
+def _after_forward(findings: Sequence[Finding], sides: Sides) -> Start:
+    if findings[0].stage == "loss":
+        return _in_loss(findings[0], sides, "the loss function and at how losses are combined")
+    for trace in sides.ranks.values():
+        if names := [
+            n for n in trace.recomputed_otherwise if n not in sides.own.recomputed_otherwise
+        ]:
+            detail = (
+                f"When a checkpoint runs {_called(names[0])} again in backward, its output is not "
+                "what it was in forward."
+            )
+            later = _in_backward(findings, sides)
+            return Start((_BACKWARD, -1), Origin(names[0], detail), later.pattern)
+    start = _in_backward(findings, sides)
+    outputs = {s: found.error for s, found in sides.values.items() if s.side == "output"}
+    inexact = next((site for site, error in outputs.items() if error > FIRST_BOUND), None)
+    if sides.is_cut or inexact is None or inexact == next(iter(outputs)):
+        return start
+    detail = (
+        f"{start.origin.detail} Forward is exact up to the output of {_called(inexact.module)}, "
+        "which differs by no more than rounding could."
+    )
+    return replace(start, origin=replace(start.origin, detail=detail))
+
+
+def _in_loss(finding: Finding, sides: Sides, what: str) -> Start:
+    """For a pass in which no output was found wrong, which need not mean that all are right."""
+    if unseen := sides.unseen_outputs():
+        detail = f"No output was found wrong, but that of {_listed(unseen)} could not be compared."
+        return Start((_UNSURE, 0), Origin(unseen[0] if sides.values else None, detail))
+    errors = {s: min(m.error, m.as_sum) for s, m in sides.values.items() if s.side == "output"}
+    inexact = [site for site, error in errors.items() if error > FIRST_BOUND]
+    if not errors or (inexact and MARGIN * errors[inexact[-1]] > finding.error):
+        detail = "No output is further off than rounding explains, but that could hide this fault."
+        if not inexact or sides.is_cut:
+            return Start((_UNSURE, 0), Origin(None, detail))
+        module = inexact[0].module
+        detail += f" The first that differs at all is that of {_called(module)}."
+        return Start((_UNSURE, 0), Origin(module, detail))
+    detail = f"Every module's output is right, so look at {what}."
+    return Start((_LOSS, 0), Origin(None, detail), is_in_loss=True)
+
+
+def _in_backward(findings: Sequence[Finding], sides: Sides) -> Start:
+    wrong_params = {finding.name for finding in findings}
+    wrong = sides.wrong_grads(wrong_params)
+    for position, item in enumerate(_backward_order(sides.own)):
+        if isinstance(item, str) and item in wrong_params:
+            origin = _with_scale(_at_param(item), findings[0], sides)
+            return Start((_BACKWARD, position), origin, is_at_param=True)
+        if isinstance(item, Site) and item in wrong:
+            return replace(_at_site(findings[0], item, sides), order=(_BACKWARD, position))
+    name = findings[0].name
+    detail = f"In the reference, no module's output depends on {name}."
+    return Start((_UNSURE, 0), Origin(name.rpartition(".")[0], detail), is_at_param=True)
+
+
+def _backward_order(own: Trace) -> Iterator[Site | str]:
+    """The sites from last to first, and each parameter once its whole gradient is there."""
+    first_use = {name: site for site in reversed(own.values) for name in own.params[site]}
+    for site in reversed(own.values):
+        yield site
+        yield from sorted({name for name in own.params[site] if first_use[name] == site})
+
+
+def _at_param(name: str) -> Origin:
+    return Origin(
+        name.rpartition(".")[0], f"In backward order, the first wrong gradient is {name}."
+    )
+
+
+def _with_scale(origin: Origin, finding: Finding, sides: Sides) -> Origin:
+    if finding.cause != "scaled" or math.isclose(sides.grad_factor, 1, rel_tol=_CLEARLY_OFF):
+        return origin
+    detail = (
+        f"{origin.detail} The ranks' backward starts with {sides.grad_factor:.4g} times the "
+        "reference's gradient, which a later division would have to undo."
+    )
+    return replace(origin, detail=detail)
+
+
+def _at_site(finding: Finding, site: Site, sides: Sides) -> Start:
+    module, when = _called(site.module), _when(site, sides)
+    if site.side == "output" and _is_last(site, sides):
+        start = _in_loss(finding, sides, "the loss and at how it is scaled")
+        detail = f"The gradient is already wrong where backward starts{when}. {start.origin.detail}"
+        return replace(start, origin=replace(start.origin, detail=detail))
+    if site.side == "input":
+        detail = f"In backward order, the first wrong gradient is what {module} passes back{when}."
+    else:
+        detail = (
+            f"In backward order, the first wrong gradient is at the output of {module}{when}, so "
+            f"look at the code that uses it, in {_called(_caller(site, sides.own))}."
+        )
+    if not sides.is_off(site, True, sides.grads[site].as_sum):
+        detail += " The ranks hold parts of a sum, which add up to the right gradient."
+    return Start((_BACKWARD, 0), Origin(site.module, detail), _pattern(site, sides, True))
+
+
+def _is_last(site: Site, sides: Sides) -> bool:
+    return all(sides.only_passes_on(s) and _is_last(s, sides) for s in sides.consumers[site])
+
+
+def _pattern(site: Site, sides: Sides, is_grad: bool) -> Pattern | None:
+    found, pair = (sides.grads if is_grad else sides.values)[site], sides.pair(site, is_grad)
+    if pair is None or pair[1].numel() < _MANY_ELEMENTS:
+        return None
+    (parts, expected), distance = pair, found.distance
+    what = f"the {site.side} of {_called(site.module)}"
+    what = f"it follows from the gradient at {what}" if is_grad else f"it follows from {what}"
+    if not any(part.any() for part in parts.values()):
+        return Pattern("missing", f"{what}, which is absent or zero on the ranks")
+    is_near = found.error < _CLEARLY_OFF
+    if found.form == "split" and not is_near and not sides.is_off(site, is_grad, found.stray):
+        return Pattern("localized", f"{what}, of which the ranks have only some of the parts")
+    if found.form != "whole":
+        return None
+    if distance.is_factor(CLEAR_FACTOR**2):
+        factor = 1 + distance.offset
+        return Pattern("scaled", f"{what}, which is {factor:.6g} times the reference's", factor)
+    actual = next(iter(parts.values())) / (sides.grad_factor if is_grad else 1)
+    for dim in () if is_near else range(expected.dim()):
+        left = in_another_order(actual, expected, dim)
+        if MARGIN * left < found.error and not sides.is_off(site, is_grad, left):
+            return Pattern("permuted", f"{what}, which is in another order along dim {dim}")
+    return None
+
+
+def _caller(site: Site, own: Trace) -> str:
+    """The nearest module around it that is ever called, which a `ModuleList` is not."""
+    name = site.module.rpartition(".")[0]
+    while name and not own.calls[name]:
+        name = name.rpartition(".")[0]
+    return name
+
+
+def _when(site: Site, sides: Sides) -> str:
+    calls, words = sides.own.calls[site.module], []
+    each = max(calls // sides.micro_batches, 1)
+    is_matched = all(trace.calls[site.module] in (0, calls) for trace in sides.ranks.values())
+    if site.place:
+        words.append(f"{site.side} {site.place}")
+    if each > 1:
+        words.append(f"call {site.call % each}")
+    if sides.micro_batches > 1 and is_matched and site.side == "output" and site.call >= each:
+        words.append(f"micro-batch {site.call // each}")
+    return f" ({', '.join(words)}, counting from 0)" if words else ""
+
+
+def _listed(modules: Iterable[str]) -> str:
+    return some(map(_called, modules))
 
 
 def _called(module: str) -> str:

@@ -8,26 +8,24 @@ import torch
 from torch import Tensor
 
 from gradparity._diagnosis.failure import Evidence, Failure
+from gradparity._diagnosis.places import PURE_FACTOR, if_localized, shard_factors, unless_localized
 from gradparity._findings import Finding
-from gradparity._shards.assemble import Held
-from gradparity._shards.shard import Shard, take
-from gradparity._tolerance.compare import FACTOR_DOMINANCE, FEW_ELEMENTS, MARGIN, Verdict, eps
+from gradparity._tolerance.compare import FACTOR_DOMINANCE, FEW_ELEMENTS, MARGIN, eps
 from gradparity._tolerance.distance import (
     Distance,
-    Slices,
     as_matrix,
     measure,
     norm,
     sketch,
-    slices,
 )
-from gradparity._wording import name_dtype, name_ranks, runs_of
+from gradparity._wording import name_dtype, name_ranks
 
-# A factor accounts for the error if its part is this many times the rest; or even for all of it.
+# A factor accounts for the error if its part is this many times the rest.
 CLEAR_FACTOR = 20
-_PURE_FACTOR = 100
 # Fewer can fit a pattern by chance.
 _MANY_ELEMENTS = 8
+# The fingerprint of a small tensor is exact, and that of a large one only roughly so.
+_SAME_PART, _LIKE_A_PART = 1e-3, 0.15
 
 
 def from_values(finding: Finding, failure: Failure, evidence: Evidence) -> Finding:
@@ -59,11 +57,16 @@ def from_values(finding: Finding, failure: Failure, evidence: Evidence) -> Findi
         return replace(
             finding, cause="permuted", detail=f"it has the right {moved}, in another order"
         )
-    if _is_left_over(failure, evidence.earlier.get(finding.name)):
+    earlier = evidence.earlier.get(finding.name)
+    is_left_over, off_a_part = _against_earlier(failure, earlier)
+    if is_left_over:
         detail = "its error is the gradient of the step before"
         return replace(finding, cause="not_zeroed", detail=detail)
-    if place := locate(failure.actual, failure.expected, shards, failure.result.verdict):
-        return replace(finding, cause="localized", detail=place[0], ranks=place[1] or finding.ranks)
+    if localized := if_localized(finding, failure):
+        if off_a_part < _SAME_PART:
+            detail = f"{localized.detail}, by the gradient of the step before"
+            return replace(localized, cause="not_zeroed", detail=detail)
+        return unless_localized(localized) if off_a_part < _LIKE_A_PART else localized
     if evidence.before is not None and (decay := _decay(failure, evidence.before[finding.name])):
         side = "more" if decay < 0 else "less"
         detail = f"the ranks shrink it by {abs(decay):.3g} of its value {side} than the reference"
@@ -76,24 +79,36 @@ def _permuted(failure: Failure) -> str:
     actual, expected = failure.actual, failure.expected
     if expected.numel() < _MANY_ELEMENTS or expected.is_complex():
         return ""
-    close = min(failure.result.verdict.allowed, failure.distance.error / MARGIN)
-    kinds = ("elements",) if expected.dim() == 1 else ("rows", "columns")
-    for dim, kind in enumerate(kinds):
+    distance = failure.distance
+    close = min(failure.result.verdict.allowed, distance.error / MARGIN)
+    size = math.hypot((1 + distance.offset) * distance.size, distance.residual)
+    if abs(size - distance.size) > close:  # which spares sorting
+        return ""
+    for dim, kind in enumerate(("rows", "columns") if expected.dim() > 1 else ()):
         sides = [as_matrix(side.transpose(0, dim)).double() for side in (actual, expected)]
         generator = torch.Generator().manual_seed(0)
         key = torch.randn(sides[0].shape[1], generator=generator, device="cpu").to(sides[0])
         ordered = [side[(side @ key).argsort()] for side in sides]
         if measure(*ordered).error <= close:
             return kind
-    return ""
+    # Once sorted, any two long samples of one distribution are alike too.
+    by_chance = distance.size / math.sqrt(expected.numel())
+    ordered = [side.flatten().sort().values for side in (actual, expected)]
+    return "elements" if measure(*ordered).error <= min(close, by_chance / MARGIN) else ""
 
 
-def _is_left_over(failure: Failure, earlier: Tensor | None) -> bool:
-    """`earlier` is a fingerprint. Clipping may have scaled the gradient since it was taken."""
+def _against_earlier(failure: Failure, earlier: Tensor | None) -> tuple[bool, float]:
+    """Whether the error is the earlier gradient, and how far it is from being a part of that.
+
+    `earlier` is a fingerprint. Clipping may have scaled the gradient since it was taken.
+    """
     if earlier is None or not earlier.any() or failure.expected.numel() < _MANY_ELEMENTS:
-        return False
-    along = measure(earlier + sketch(failure.actual, failure.expected), earlier)
-    return along.offset > 0 and along.is_factor(_PURE_FACTOR)
+        return False, math.inf
+    error = sketch(failure.actual, failure.expected)
+    along = measure(earlier + error, earlier)
+    # A part of a tensor is its own projection on the whole.
+    off_a_part = abs(float(error @ earlier / (error @ error)) - 1)
+    return along.offset > 0 and along.is_factor(PURE_FACTOR), off_a_part
 
 
 def _decay(failure: Failure, before: Tensor) -> float:
@@ -187,84 +202,3 @@ def if_small_and_scaled(
     if _meaning(factor, close, evidence) or any(abs(factor - f) <= close * abs(f) for f in shared):
         return _scaled(finding, factor, distance, evidence)
     return finding
-
-
-Place = tuple[str, tuple[int, ...]]
-"""A description, and the ranks that hold the place if it is theirs alone."""
-
-
-def locate(
-    actual: Tensor, expected: Tensor, shards: Sequence[Held], verdict: Verdict
-) -> Place | None:
-    in_slices = _in_slices(actual, expected, verdict)
-    ranks = _in_shards(actual, expected, shards, verdict)
-    if not ranks:
-        return (f"only {in_slices} wrong", ()) if in_slices else None
-    shard = f"the shard of {name_ranks(ranks)}"
-    return f"only {in_slices} wrong, in {shard}" if in_slices else f"only {shard} is wrong", ranks
-
-
-def shard_factors(actual: Tensor, expected: Tensor, shards: Sequence[Held]) -> str:
-    """Says so if each shard is off by a factor of its own."""
-    factors = {}
-    for shard, ranks in _shards(shards):
-        distance = measure(take(actual, shard), take(expected, shard))
-        if not distance.is_factor(_PURE_FACTOR) or take(expected, shard).numel() < FEW_ELEMENTS:
-            return ""
-        factors[ranks[0]] = f"{1 + distance.offset:.4g}"
-    if len(set(factors.values())) < 2:
-        return ""
-    listed = ", ".join(f"{factor} on rank {rank}" for rank, factor in list(factors.items())[:4])
-    return f"each shard has a factor of its own ({listed}), as if each rank used its own norm"
-
-
-def _shards(shards: Sequence[Held]) -> list[tuple[Shard, list[int]]]:
-    by_place: dict[object, tuple[Shard, list[int]]] = {}
-    for rank, shard in shards:
-        if shard.data is not None and shard.data.numel():
-            by_place.setdefault((shard.box, shard.span), (shard, []))[1].append(rank)
-    return list(by_place.values())
-
-
-def _in_shards(
-    actual: Tensor, expected: Tensor, shards: Sequence[Held], verdict: Verdict
-) -> tuple[int, ...]:
-    total = measure(actual, expected).error
-    wrong: list[int] = []
-    some_right = False
-    for shard, ranks in _shards(shards):
-        distance = measure(take(actual, shard), take(expected, shard))
-        if distance.error <= min(verdict.allowed, total / 3):
-            some_right |= distance.size > verdict.allowed
-        else:
-            wrong += ranks
-    return tuple(sorted(wrong)) if some_right else ()
-
-
-def _in_slices(actual: Tensor, expected: Tensor, verdict: Verdict) -> str:
-    rows, columns = slices(actual, expected)
-    if expected.dim() < 2:
-        wrong = _wrong_slices(rows, verdict)
-        # Scattered elements of a vector are a place only if they are few.
-        together = bool(wrong) and wrong[-1] - wrong[0] < len(wrong)
-        return _named("element", wrong if together or 8 * len(wrong) <= len(rows.sizes) else [])
-    return _named("row", _wrong_slices(rows, verdict)) or _named(
-        "column", _wrong_slices(columns, verdict)
-    )
-
-
-def _wrong_slices(found: Slices, verdict: Verdict) -> list[int]:
-    """The slices that hold the error, if they are at most half of those in use."""
-    wrong = found.relative() > verdict.allowed_slice
-    rest, total = math.sqrt(found.errors[~wrong].sum()), math.sqrt(found.errors.sum())
-    in_use = int((wrong | (found.sizes > 0)).sum())
-    if rest > min(verdict.allowed, total / 1.5) or 2 * int(wrong.sum()) > in_use:
-        return []
-    indices: list[int] = wrong.nonzero().flatten().tolist()
-    return indices
-
-
-def _named(kind: str, indices: Sequence[int]) -> str:
-    if not indices:
-        return ""
-    return f"{kind} {indices[0]} is" if len(indices) == 1 else f"{kind}s {runs_of(indices)} are"

@@ -24,7 +24,7 @@ from gradparity._wording import name_dtype, some
 # A fit of the micro-batches' weights needs this many elements for each, and no more tensors.
 _ELEMENTS_PER_WEIGHT = 8
 _FITTED_TENSORS = 8
-_SAME_WEIGHT = 0.02
+_SAME_WEIGHT = 0.03
 _LARGEST_HALF_ROUNDING = 0.05
 # With a blunter tolerance, a loss could be off by a logarithm by chance.
 _SHARP_OFFSET = 1e-3
@@ -122,9 +122,10 @@ class FailedPass:
             detail = "the plain model gives the same when it too is run on each batch apart"
             result = replay.outputs(replay.run(replay.rank_starts))
             yield Mistake("depends_on_split", detail, result)
-        for weights in self._miscounts:
-            done = replay.run([replace(start, weights=weights) for start in replay.rank_starts])
-            yield Mistake("not_accumulated", _describe_weights(weights), replay.outputs(done))
+        for detail, weights in self._miscounts:
+            pairs = zip(replay.rank_starts, weights, strict=True)
+            done = replay.run([replace(start, weights=own) for start, own in pairs])
+            yield Mistake("not_accumulated", detail, replay.outputs(done))
         for training, mode in ((False, "eval"), (True, "train")):
             if any(own["training"] != training for own in replay.rank_starts[0].attributes):
                 starts = [_in_mode(start, training) for start in replay.reading.starts]
@@ -135,15 +136,14 @@ class FailedPass:
                     continue
 
     @cached_property
-    def _miscounts(self) -> list[list[float]]:
-        """How often the ranks may have counted each micro-batch."""
-        count = self.replay.check.plan.accumulate
+    def _miscounts(self) -> list[tuple[str, list[list[float]]]]:
+        """How often each data rank may have counted each micro-batch, in words and in numbers."""
+        count, ranks = self.replay.check.plan.accumulate, len(self.replay.rank_starts)
         if count == 1:
             return []
         if (fitted := self._fitted_weights(count)) is not None:
-            is_even = max(fitted) - min(fitted) <= _SAME_WEIGHT * max(fitted)
-            return [] if is_even or min(fitted) < -_SAME_WEIGHT else [fitted]
-        return [
+            return [(detail, fitted.tolist())] if (detail := _describe_fit(fitted)) else []
+        guesses = [
             _only(count - 1, count),
             [count * weight for weight in _only(count - 1, count)],
             *(
@@ -151,26 +151,27 @@ class FailedPass:
                 for index, weight in itertools.product(range(count), (0.0, 2.0))
             ),
         ]
+        return [(_describe_weights(weights), [weights] * ranks) for weights in guesses]
 
-    def _fitted_weights(self, count: int) -> list[float] | None:
+    def _fitted_weights(self, count: int) -> Tensor | None:
         """Those that fit the wrong gradients best, if there are enough of these to say."""
         if self.actual is None:
             return None
         wrong = {r.name: self.expected[r.name] for r in self.failed[-_FITTED_TENSORS:]}
         names, ranks = sorted(comparable(self.actual, wrong)), self.actual.tensors()
-        if sum(wrong[name].numel() for name in names) < _ELEMENTS_PER_WEIGHT * count:
+        starts = self.replay.rank_starts
+        if sum(wrong[name].numel() for name in names) < _ELEMENTS_PER_WEIGHT * count * len(starts):
             return None
 
         def folded(grads: Tensors) -> Tensor:
             parts = (grads[n] if n in grads else torch.zeros_like(wrong[n]) for n in names)
             return torch.cat([fingerprint(part) for part in parts]).nan_to_num(0.0, 0.0, 0.0)
 
-        alone = (
-            [replace(start, weights=_only(index, count)) for start in self.replay.rank_starts]
-            for index in range(count)
-        )
-        basis = torch.stack([folded(self.replay.run(starts).grads) for starts in alone], 1)
-        weights: list[float] = (torch.linalg.pinv(basis) @ folded(ranks)).tolist()
+        alone = (replace(s, weights=_only(i, count)) for s in starts for i in range(count))
+        basis = torch.stack([folded(self.replay.run([start]).grads) for start in alone], 1)
+        # Fitted as the change from 1, so that a micro-batch with no gradient counts as right.
+        change = torch.linalg.pinv(basis) @ (folded(ranks) * len(starts) - basis.sum(1))
+        weights: Tensor = (1 + change).view(len(starts), count)
         return weights
 
     def _lower_precisions(self) -> Iterator[tuple[str, Tensors]]:
@@ -221,6 +222,20 @@ class FailedPass:
 
 def _only(index: int, count: int) -> list[float]:
     return [float(other == index) for other in range(count)]
+
+
+def _describe_fit(weights: Tensor) -> str:
+    """Nothing, unless a loop over micro-batches could have these weights."""
+    mean, near = weights.mean(0), _SAME_WEIGHT * float(weights.max())
+    if weights.min() < -near or (weights.amax(1) - weights.amin(1)).max() <= near:
+        return ""
+    if (weights - mean).abs().max() <= near:
+        return _describe_weights(mean.tolist())
+    # Other fractions on each rank would be its token counts.
+    if (weights - weights.round()).abs().max() > near:
+        return ""
+    rank = int((weights - 1).abs().amax(1).argmax())
+    return f"on data rank {rank}, {_describe_weights(weights[rank].tolist())}"
 
 
 def _describe_weights(weights: Sequence[float]) -> str:

@@ -18,6 +18,7 @@ _WIDTH = 96
 _LABEL_WIDTH = 11
 _MOST_LOSSES = 8
 _MOST_EXEMPTIONS = 3
+_BY_ELEMENT = ("unknown", "localized", "precision", "replicas_differ")
 _RESOLVED_STAGES = {"gradients": ("grad", "after_backward"), "updates": ("update",)}
 
 Row = tuple[str, str]
@@ -54,13 +55,14 @@ def summary_rows(report: Report, most_exemptions: int | None = None) -> list[Row
 def _failure_rows(report: Report) -> list[Row]:
     first, *others = report.findings
     rows = [("cause", f"{first.cause}: {first.detail}" if first.detail else first.cause)]
-    if math.isfinite(first.error):
+    # The last places of one element say nothing about a setting, a factor or a lost state.
+    if math.isfinite(first.error) and (first.stage != "update" or first.cause in _BY_ELEMENT):
         rows.append(("error", _against(first)))
     if others:
         rows.append(("others", _others(others)))
     if report.origin is not None:
         rows.append(("origin", report.origin.detail))
-    rows.append(("try", advice_for(first.stage, first.cause)))
+    rows.append(("try", advice_for(first.stage, first.cause, first.name)))
     return rows
 
 
@@ -110,7 +112,7 @@ def _exemption(exemption: Exemption) -> str:
 def _against(judged: Finding | Comparison) -> str:
     if not judged.tolerance:
         return f"{judged.error:.3g}, where the tolerance is 0: the values must be equal"
-    unit = "last places" if judged.stage == "update" else "relative"
+    unit = "last places of the worst element" if judged.stage == "update" else "relative"
     return f"{judged.error:.3g} against a tolerance of {judged.tolerance:.3g} ({unit})"
 
 

@@ -1,0 +1,213 @@
+"""Judges each site of the reference's trace against the ranks that had the same data.
+
+[Note: Doubtful sites]
+A local tensor may rightly be unlike the reference's: a part of a sum, the tokens of one expert, a
+gradient that is divided later. A fault spreads, and such a difference does not. So where the layout
+is in doubt, a site counts as wrong only if something that is computed from it is wrong too.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Set
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from gradparity._diagnosis import alignment
+from gradparity._diagnosis.alignment import Match, Parts
+from gradparity._diagnosis.trace import Site, Trace, is_within
+from gradparity._mesh import Layout
+from gradparity._shards.shard import Shard
+from gradparity._tolerance.compare import MARGIN, eps, first_bound
+
+FIRST_BOUND = MARGIN * first_bound(torch.float32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sides:
+    """One pass of the reference, and the ranks that together should have made the same."""
+
+    own: Trace
+    ranks: Mapping[int, Trace]
+    perturbed: Callable[[], Iterable[Trace]]
+    layout: Layout
+    micro_batches: int
+    is_cut: bool
+    """Whether the ranks may split, stage or scale the pass in a way of their own."""
+    _allowed: dict[tuple[Site, bool], float] = field(default_factory=dict)
+
+    @cached_property
+    def values(self) -> dict[Site, Match]:
+        return self._matches(False, 1.0)
+
+    @cached_property
+    def grads(self) -> dict[Site, Match]:
+        return self._matches(True, self.grad_factor)
+
+    @cached_property
+    def grad_factor(self) -> float:
+        """What the ranks' backward starts with. A pipeline, for one, divides only at the end."""
+        for site in reversed(self.own.values) if self.is_cut else ():
+            if (pair := self.pair(site, True)) is None:
+                continue
+            fits = []
+            for guess in (1.0, alignment.typical_ratio(*pair)):
+                if found := self._match(*pair, guess):
+                    factor = guess * (1 + found.distance.offset)
+                    fits.append(
+                        (
+                            min(found.error, found.as_sum),
+                            factor if found.form != "replicas" else guess,
+                        )
+                    )
+            if fits:
+                factor = min(fits)[1]
+                return factor if 0 < factor < math.inf else 1.0
+        return 1.0
+
+    @cached_property
+    def consumers(self) -> dict[Site, list[Site]]:
+        found: dict[Site, list[Site]] = {site: [] for site in self.own.values}
+        for site, sources in self.own.sources.items():
+            for source in sources:
+                found[source].append(site)
+        return found
+
+    def is_off(self, site: Site, is_grad: bool, error: float | None = None) -> bool:
+        """Whether it is further off than rounding explains. Only that costs perturbed passes."""
+        found = (self.grads if is_grad else self.values).get(site)
+        error = error if error is not None else found.error if found else 0.0
+        return error > FIRST_BOUND and error > self.allowed(site, is_grad)
+
+    def allowed(self, site: Site, is_grad: bool) -> float:
+        if not self._allowed:
+            for trace in self.perturbed():
+                self._measure_noise(trace)
+        return self._allowed.get((site, is_grad), FIRST_BOUND)
+
+    def wrong_values(self, all_doubtful: bool) -> list[Site]:
+        """In the order of forward. See [Note: Doubtful sites]."""
+        spreads: dict[Site, bool] = {}
+        for site in reversed(self.own.values):
+            later = [spreads.get(consumer, True) for consumer in self.consumers[site]]
+            if site not in self.values:
+                spreads[site] = any(later) or not later
+            else:
+                is_sure = not (later and (all_doubtful or self._is_doubtful(site, self.values)))
+                spreads[site] = self.is_off(site, False) and (is_sure or any(later))
+        return [site for site in self.values if spreads[site]]
+
+    def wrong_grads(self, wrong_params: Set[str]) -> set[Site]:
+        spreads: dict[Site, bool] = {}
+        for site in self.own.values:
+            params = set(self.own.params[site])
+            # A wrong gradient here would have spoilt those of the parameters just before it.
+            reaches = bool(params & wrong_params) or (
+                not (self.is_cut and params) and any(map(spreads.get, self.own.sources[site]))
+            )
+            spreads[site] = reaches and (site not in self.grads or self.is_off(site, True))
+        return {site for site in self.grads if spreads[site]}
+
+    def unseen_outputs(self) -> list[str]:
+        """The modules with an output that was not shown to be right."""
+        sites = (site for site in self.own.values if site.side == "output")
+        return list(dict.fromkeys(s.module for s in sites if not self._is_shown_right(s)))
+
+    def only_passes_on(self, site: Site) -> bool:
+        """Whether it is a container's output that the ranks lack, and just its last child's."""
+        values, sources = self.own.values, self.own.sources[site]
+        return site not in self.values and any(values[s] is values[site] for s in sources)
+
+    def pair(self, site: Site, is_grad: bool) -> tuple[Parts, Tensor] | None:
+        """The ranks' parts and the reference's tensor, over all calls if they make other calls."""
+        module, count = site.module, self.own.calls[site.module]
+        ranks = {r: trace for r, trace in self.ranks.items() if self._has_all_of(trace, site)}
+        own = _tensor(self.own, site, is_grad)
+        if own is None or not ranks:
+            return None
+        if all(trace.calls[module] == count for trace in ranks.values()):
+            parts = self._parts(ranks, site._replace(call=site.call - count), is_grad, own)
+            return (parts, own) if parts else None
+        step = max(count // self.micro_batches, 1)  # the calls in one forward
+        fewest = min(trace.calls[module] for trace in ranks.values())
+        backwards = range(site.call % step - step, -fewest - 1, -step)
+        calls = [self._parts(ranks, site._replace(call=c), is_grad, own) for c in backwards][::-1]
+        places = (site._replace(call=call) for call in range(site.call % step, count, step))
+        mine = [t for place in places if (t := _tensor(self.own, place, is_grad)) is not None]
+        if not calls or not calls[-1]:
+            return None
+        expected = alignment.one_after_another(mine, next(iter(calls[-1].values())), 1 << 30)
+        joined = {
+            rank: alignment.one_after_another([c[rank] for c in calls if rank in c], own, len(mine))
+            for rank in calls[-1]
+        }
+        parts = {rank: part for rank, part in joined.items() if part is not None}
+        return (parts, expected) if parts and expected is not None else None
+
+    def _parts(
+        self, ranks: Mapping[int, Trace], from_end: Site, is_grad: bool, like: Tensor
+    ) -> Parts:
+        shards: dict[int, Shard] = {}
+        for rank, trace in ranks.items():
+            site = from_end._replace(call=from_end.call + trace.calls[from_end.module])
+            if shard := (trace.grads if is_grad else trace.values).get(site):
+                shards[rank] = shard
+        return alignment.parts_of(shards, self.layout, like.device)
+
+    def _has_all_of(self, trace: Trace, site: Site) -> bool:
+        """A container that is cut into stages has its input on one, and its output on another."""
+        inner = self._ends.get((site.side, site.module), site.module)
+        is_elsewhere = not trace.calls[inner] and any(t.calls[inner] for t in self.ranks.values())
+        return bool(trace.calls[site.module]) and not is_elsewhere
+
+    @cached_property
+    def _ends(self) -> dict[tuple[str, str], str]:
+        """For each container, the first module that it calls and the last."""
+        ends: dict[tuple[str, str], str] = {}
+        for first, second in pairwise(self.own.values):
+            if first.side == second.side and first.module != second.module:
+                outer, inner = (first, second) if first.side == "input" else (second, first)
+                if is_within(inner.module, outer.module):
+                    ends[first.side, outer.module] = inner.module
+        return ends
+
+    def _matches(self, is_grad: bool, factor: float) -> dict[Site, Match]:
+        pairs = ((site, self.pair(site, is_grad)) for site in self.own.values)
+        matches = ((site, self._match(*pair, factor)) for site, pair in pairs if pair)
+        return {site: found for site, found in matches if found}
+
+    def _match(self, parts: Parts, expected: Tensor, factor: float) -> Match | None:
+        if factor != 1:
+            parts = {rank: part / factor for rank, part in parts.items()}
+        return alignment.match(parts, expected, self.layout)
+
+    def _is_doubtful(self, site: Site, matches: Mapping[Site, Match]) -> bool:
+        counts = {trace.calls[site.module] for trace in self.ranks.values()} - {0}
+        is_alike = matches[site].form == "whole" and counts == {self.own.calls[site.module]}
+        return site.side == "input" or not is_alike or self.layout.axes.get("ep", 1) > 1
+
+    def _is_shown_right(self, site: Site) -> bool:
+        if (found := self.values.get(site)) is None:
+            data = self.own.values[site].data
+            return self.only_passes_on(site) or data is None or not data.numel()
+        return not self.is_off(site, False, min(found.error, found.as_sum))
+
+    def _measure_noise(self, moved: Trace) -> None:
+        for site in self.own.values:
+            for is_grad in (False, True):
+                clean, other = _tensor(self.own, site, is_grad), _tensor(moved, site, is_grad)
+                if clean is None or not clean.numel():
+                    continue
+                # Another shape means that rounding has sent a token to another expert.
+                noise = math.inf
+                if other is not None and other.shape == clean.shape:
+                    noise = alignment.relative(alignment.distance_of(other, clean))
+                least = max(FIRST_BOUND, self._allowed.get((site, is_grad), 0.0))
+                self._allowed[site, is_grad] = max(least, MARGIN * noise, 2 * eps(clean.dtype))
+
+
+def _tensor(trace: Trace, site: Site, is_grad: bool) -> Tensor | None:
+    shard = (trace.grads if is_grad else trace.values).get(site)
+    return None if shard is None else shard.data
