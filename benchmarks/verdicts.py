@@ -13,27 +13,32 @@ import common  # noqa: F401
 import usual_practice
 
 import gradparity as gp
-from catalogue import ENTRIES
+from catalogue import ENTRIES, REPORTED
+
+LEAST_NAMED = 0.9
 
 
-def first_finding(entry, seed):
+def failure_of(entry, seed):
     try:
-        gp.check_parity(**entry.arguments(seed))
+        entry.check(seed)
     except gp.ParityError as error:
-        return error.report.findings[0]
+        return error.report
     return None
 
 
 def score(entry, seed, usual):
-    finding = first_finding(entry, seed)
-    counts = Counter(runs=1, gradparity=int(finding is not None))
-    if finding is not None and entry.kind is not None:
-        named = finding.cause != "unknown"
-        counts["right"] = finding.cause == entry.cause and finding.stage == entry.stage
-        counts["named"] = counts["right"] and named
-        counts["wrong"] = named and not counts["right"]
-    if bool(finding) != bool(entry.kind) or (finding and not counts["right"]):
-        print(f"{entry.name}, seed {seed}: {finding or 'passed'}", file=sys.stderr)
+    report = failure_of(entry, seed)
+    counts, finding = Counter(runs=1, gradparity=int(report is not None)), None
+    if report is not None:
+        finding = report.findings[0]
+        is_as_labelled = (finding.stage, finding.cause) == (entry.stage, entry.cause)
+        counts[
+            "unknown" if finding.cause == "unknown" else "right" if is_as_labelled else "wrong"
+        ] = 1
+        if finding.cause == "unknown" and finding.stage in ("loss", "grad"):
+            counts["near" if entry.is_near(report.origin) else "far"] = 1
+    if bool(report) != bool(entry.kind) or (report and (not is_as_labelled or counts["far"])):
+        print(f"{entry.name}, seed {seed}: {report or 'passed'}", file=sys.stderr)
     if usual:
         alarms = usual_practice.alarms(entry.arguments(seed))
         counts.update(dict(zip(usual_practice.METHODS, map(int, alarms), strict=True)))
@@ -56,21 +61,32 @@ def main():
     parser.add_argument("--skip-usual", action="store_true")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
-    by_kind = defaultdict(Counter)
-    for entry in ENTRIES:
+    by_kind, reported = defaultdict(Counter), defaultdict(Counter)
+    for entry in (*ENTRIES, *REPORTED):
         if re.search(args.only, f"{entry.name} {entry.kind or 'correct'}"):
             for seed in range(args.fault_seeds if entry.kind else args.seeds):
-                counts = score(entry, args.first_seed + seed, not args.skip_usual)
-                by_kind[entry.kind].update(counts)
-    right = by_kind.pop(None, Counter())
-    faults = sum(by_kind.values(), Counter())
-    totals = {"**all faults: caught**": faults, "**correct: false alarms**": right}
+                # The usual practice knows no whole programs, restarts or hand-cut shards.
+                usual = not (args.skip_usual or entry.report)
+                counts = score(entry, args.first_seed + seed, usual)
+                (reported if entry.report else by_kind)[entry.kind].update(counts)
+    right, fixes = by_kind.pop(None, Counter()), reported.pop(None, Counter())
+    own, theirs = (sum(rows.values(), Counter()) for rows in (by_kind, reported))
+    totals = {"**all faults: caught**": own, "**correct: false alarms**": right}
     print_table(by_kind | totals, not args.skip_usual)
+    faults = own + theirs
     print(
-        f"\nStage and cause as labelled: {faults['right']} of {faults['runs']}, "
-        f"{faults['right'] - faults['named']} of them `unknown`. A wrong cause: {faults['wrong']}."
+        f"\nAfter public bug reports: {theirs['gradparity']} of {theirs['runs']} caught, "
+        f"{theirs['right']} with the right cause; {fixes['gradparity']} false alarms in "
+        f"{fixes['runs']} runs of their fixes.\n"
+        f"Of all {faults['runs']} faults, {faults['right']} get the right stage and cause "
+        f"({faults['right'] / (faults['runs'] or 1):.0%}), {faults['wrong']} a wrong one, and "
+        f"{faults['unknown']} `unknown`.\n"
+        f"Of the {faults['near'] + faults['far']} that are `unknown` at `loss` or `grad`, "
+        f"{faults['near']} have an origin within one module of the fault."
     )
-    sys.exit(faults["gradparity"] < faults["runs"] or faults["wrong"] or right["gradparity"])
+    missed, alarms = faults["runs"] - faults["gradparity"], (right + fixes)["gradparity"]
+    is_vague = not args.only and faults["right"] < LEAST_NAMED * faults["runs"]
+    sys.exit(bool(missed or alarms or faults["wrong"] or faults["far"] or is_vague))
 
 
 if __name__ == "__main__":
