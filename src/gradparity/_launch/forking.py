@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from itertools import filterfalse
 from typing import IO
 
 from gradparity._launch.fork_server import KILL, Request, Started, main
@@ -122,7 +123,7 @@ class ForkServer:
     def _news(self) -> list[str]:
         """The modules to preload that it has not been asked for yet."""
         with _pool.lock:
-            unseen = [name for name in sys.modules.copy() if name not in self._seen]
+            unseen = list(filterfalse(self._seen.__contains__, sys.modules.copy()))
             self._seen.update(unseen)
             wanted = [m for m in (*in_use(unseen), *_pool.learned) if m not in self._requested]
             self._requested.update(wanted)

@@ -68,6 +68,8 @@ class ModuleState(NamedTuple):
 
 # The caller's side.
 
+_not_users: dict[str, ModuleType] = {}
+
 
 def capture_modules(code: Sequence[object], sources: Sources) -> dict[str, bytes]:
     """The pickled `ModuleState` of the user's modules, by name.
@@ -77,9 +79,7 @@ def capture_modules(code: Sequence[object], sources: Sources) -> dict[str, bytes
     """
     reachable = {module.__name__ for module in reachable_modules(code)}
     entries = {}
-    for name, module in sys.modules.copy().items():
-        if type(module) is not ModuleType or not is_users(module) or module.__name__ != name:
-            continue
+    for name, module in _users_modules():
         is_other_test_file = name not in reachable and "@pytest_ar" in vars(module)
         if not is_other_test_file:
             entries[name] = list(_entries(module, (), module))
@@ -88,6 +88,19 @@ def capture_modules(code: Sequence[object], sources: Sources) -> dict[str, bytes
         name: pickle.dumps(_capture(own, sources, name in reachable, used))
         for name, own in entries.items()
     }
+
+
+def _users_modules() -> list[tuple[str, ModuleType]]:
+    """In the order of their import. Only a module that is new since the last check is looked at."""
+    found = []
+    for name, module in sys.modules.copy().items():
+        if _not_users.get(name) is module or type(module) is not ModuleType:
+            continue
+        if not is_users(module):
+            _not_users[name] = module
+        elif module.__name__ == name:
+            found.append((name, module))
+    return found
 
 
 def _names_used(code: Iterable[object], entries: Iterable[tuple[Path, Any]]) -> set[str]:

@@ -214,14 +214,23 @@ class Sources:
 
     def __init__(self) -> None:
         self._differs: dict[str, bool] = {}
+        self._unedited: set[int] = set()
+        """The ids of modules that lead to no edited one, and need not be walked again."""
 
     def differs_on_ranks(self, module: ModuleType) -> bool:
         name = module.__name__
         if name not in self._differs:
             self._differs[name] = is_users(module) and (
-                not _is_importable(module) or any(map(_was_edited, reachable_modules([module])))
+                not _is_importable(module) or self._leads_to_an_edit(module)
             )
         return self._differs[name]
+
+    def _leads_to_an_edit(self, module: ModuleType) -> bool:
+        reached = list(reachable_modules([module], self._unedited))
+        if any(map(_was_edited, reached)):
+            return True
+        self._unedited.update(map(id, reached))
+        return False
 
 
 def module_of(value: object) -> ModuleType | None:
@@ -245,9 +254,9 @@ def _is_users_file(file: str) -> bool:
     return file.endswith(".py") and not file.startswith(_INSTALLED) and os.path.isabs(file)
 
 
-def reachable_modules(code: Iterable[object]) -> Iterator[ModuleType]:
+def reachable_modules(code: Iterable[object], skipped: Iterable[int] = ()) -> Iterator[ModuleType]:
     """The user's modules that hold `code`, and every one that their globals lead to."""
-    seen: set[int] = set()
+    seen = set(skipped)
     pending = list(code)
     while pending:
         value = pending.pop()

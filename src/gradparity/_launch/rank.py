@@ -16,6 +16,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -124,7 +125,9 @@ class _Process:
     _leftovers: Leftovers = field(default_factory=Leftovers)
 
     def serve(self, spec: RankSpec) -> None:
-        inherited, compiler = set(sys.modules), compat.read_compiler_settings()
+        # A count, since touching each name would make a fork copy its page.
+        inherited = len(sys.modules)
+        compiler = compat.read_compiler_settings() if spec.may_be_kept else {}
         outcome: Done | Failure
         try:
             with warnings.catch_warnings():
@@ -132,7 +135,8 @@ class _Process:
         except BaseException as error:
             outcome = Failure.of(error, spec.rank)
         else:
-            outcome = Done(worth_preloading(n for n in tuple(sys.modules) if n not in inherited))
+            new = list(islice(reversed(sys.modules), max(len(sys.modules) - inherited, 0)))
+            outcome = Done(worth_preloading(reversed(new)))
         for stream in (sys.stdout, sys.stderr):
             with suppress(Exception):
                 stream.flush()

@@ -169,6 +169,8 @@ def as_original(
     tensor: torch.Tensor, strides: tuple[int, ...], requires_grad: bool
 ) -> torch.Tensor:
     """A copy with the original's memory format, which decides the kernels that a batch meets."""
+    if strides == tensor.stride():
+        return tensor.clone().requires_grad_(requires_grad)
     original = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device="meta")
     return torch.empty_like(original, device="cpu").copy_(tensor).requires_grad_(requires_grad)
 
@@ -189,7 +191,12 @@ class _Packer(CodePickler):
                 self.tensors.append(value)
                 return _tensor_at, (len(self.tensors) - 1, value.stride(), value.requires_grad)
             return value.detach().cpu().__reduce_ex__(5)
-        if self._same_program and isinstance(value, type | FunctionType) and _has_name(value):
+        is_code = isinstance(value, type | FunctionType)
+        # Events are made of our own records, which every process has. That saves asking about each.
+        is_ours = str((value if is_code else type(value)).__module__).startswith("gradparity.")
+        if is_ours and not is_code:
+            return NotImplemented
+        if is_code and (is_ours or self._same_program) and _has_name(value):
             return NotImplemented
         return super().reducer_override(value)
 

@@ -144,7 +144,7 @@ def check_backward(check: Check, state: State, events: Sequence[BackwardDone]) -
             )
         ),
         with_gradient=with_gradient,
-        fingerprints=fingerprints(attempt.done.grads),
+        fingerprints=fingerprints(attempt.done.grads.items()),
         actual=compared,
         own=attempt.done.grads if compared is None or deferred else None,
         overflowed=overflowed,

@@ -171,7 +171,7 @@ class Replayer:
         plain.load_attributes(start.attributes)
         load_generator_states(plain.model, plain.names, start.generators)
         set_random_state(start.random, self._device)
-        before = self._generators()
+        before = self._generators(start.random)
         grads: dict[str, Tensor] = {}
         end = End()
         for index, batch in enumerate(start.micro_batches):
@@ -187,9 +187,11 @@ class Replayer:
             end.buffers_by_micro_batch.append(plain.buffers())
         end.attributes = plain.attributes()
         end.params = {name: values.clone() for name, values in self._written_values().items()}
-        after = self._generators()
+        after = self._generators(random_state(self._device))
         end.draws = {
-            n: (state, after[n]) for n, state in before.items() if after.get(n, state) != state
+            name: (_as_bytes(state), _as_bytes(after[name]))
+            for name, state in before.items()
+            if name in after and not _is_same(state, after[name])
         }
         return grads, end
 
@@ -229,8 +231,9 @@ class Replayer:
     def _written_values(self) -> dict[str, Tensor]:
         return {name: plain_data(self._plain.params[name]) for name in self._written}
 
-    def _generators(self) -> dict[str, bytes]:
-        state = random_state(self._device)
+    def _generators(self, state: RandomState) -> dict[str, Any]:
+        if state.numpy is None:  # The rank had not imported it, so ours was left as it was.
+            state = random_state(self._device)
         own = generator_states(self._plain.model, self._plain.names)
         named = {
             "torch": state.cpu,
@@ -238,9 +241,7 @@ class Replayer:
             "Python": state.python,
             "numpy": state.numpy,
         }
-        return {
-            name: _as_bytes(value) for name, value in (named | own).items() if value is not None
-        }
+        return {name: value for name, value in (named | own).items() if value is not None}
 
 
 def _followed(start: Start, earlier: Sequence[End], micro_batch: int) -> dict[str, Tensor]:
@@ -251,7 +252,15 @@ def _followed(start: Start, earlier: Sequence[End], micro_batch: int) -> dict[st
     }
 
 
+def _is_same(before: Any, after: Any) -> bool:
+    if isinstance(before, Tensor):
+        return torch.equal(before, after)
+    return _as_bytes(before) == _as_bytes(after)
+
+
 def _as_bytes(state: Any) -> bytes:
+    if isinstance(state, tuple) and isinstance(state[0], str):
+        state = state[1].tobytes(), state[2:]  # An array that has travelled pickles differently.
     return digest(state).encode() if isinstance(state, Tensor) else pickle.dumps(state)
 
 

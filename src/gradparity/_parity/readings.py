@@ -18,6 +18,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
 from gradparity._parity import compat
 from gradparity._parity.arithmetic import Arithmetic, rounding_unit
@@ -187,13 +188,14 @@ class SplitQuestion:
         return self._run(joined_readings(starts[0], join)[0].starts, backward=False) is not None
 
     def _has_same_loss(self, whole: Sequence[Start]) -> bool:
-        split = (
-            self.per_rank if self._is_reusable else self._run(self._frozen or (), backward=False)
-        )
-        joined = self._run(whole, backward=False)
-        if split is None or joined is None:
+        split, is_reusable = self._frozen or (), self._is_reusable
+        # No backward follows, and the joined batch's activations would be the check's peak.
+        with saved_tensors_hooks(lambda tensor: None, _refuse_backward):
+            apart = self.per_rank if is_reusable else self._run(split, backward=False)
+            joined = self._run(whole, backward=False)
+        if apart is None or joined is None:
             return False
-        mean = sum(end.loss for end in split.ends) / len(split.ends)
+        mean = sum(end.loss for end in apart.ends) / len(apart.ends)
         return math.isclose(mean, joined.ends[0].loss, rel_tol=first_bound(torch.float32) / 4)
 
     def _gap(self, other: Pass, base: Pass | None) -> float | None:
@@ -305,3 +307,8 @@ class SplitQuestion:
             return replayer.run(starts, arithmetic or self._arithmetic, backward=backward)
         except Exception:  # a fixed batch size, a wrong guess at padding, or too little memory
             return None
+
+
+def _refuse_backward(saved: None) -> Tensor:
+    """A loss that takes gradients itself, as a gradient penalty does, then gets a whole pass."""
+    raise RuntimeError("This pass has kept nothing for backward.")

@@ -133,19 +133,23 @@ def sketch(actual: Tensor, expected: Tensor) -> Tensor:
 
 
 def sketch_stack(actual: Tensor, expected: Tensor) -> Tensor:
-    return _folded(actual.to(expected.device), expected).nan_to_num(0.0, 0.0, 0.0)
+    return _folded(actual.to(expected.device), expected).cpu().nan_to_num(0.0, 0.0, 0.0)
 
 
 def fingerprint(tensor: Tensor) -> Tensor:
     """`tensor`, folded with random signs into a short vector, which keeps norms and angles."""
+    return fingerprint_on_device(tensor).cpu()
+
+
+def fingerprint_on_device(tensor: Tensor) -> Tensor:
+    """Does not wait for a GPU."""
     return _folded(tensor[None])[0]
 
 
-def fingerprints(tensors: Mapping[K, Tensor]) -> dict[K, Tensor]:
-    found: dict[K, Tensor] = {}
-    for keys, (stack,) in stacks((key, (tensor,)) for key, tensor in tensors.items()):
-        found.update(zip(keys, _folded(stack), strict=True))
-    return found
+def fingerprints(tensors: Iterable[tuple[K, Tensor]]) -> dict[K, Tensor]:
+    entries = ((key, (tensor,)) for key, tensor in tensors)
+    folded = [(keys, _folded(stack)) for keys, (stack,) in stacks(entries)]
+    return {key: own for keys, rows in folded for key, own in zip(keys, rows.cpu(), strict=True)}
 
 
 def _folded(stack: Tensor, less: Tensor | None = None) -> Tensor:
@@ -161,9 +165,9 @@ def _folded(stack: Tensor, less: Tensor | None = None) -> Tensor:
         return torch.view_as_real(block).flatten(1) if work.is_complex else block
 
     if count <= _SKETCH_WIDTH:
-        return values(0, count).to("cpu", torch.float64, copy=True)
+        return values(0, count).to(torch.float64, copy=True)
     rows, at_once = -(-count // _SKETCH_WIDTH), _SKETCH_ROWS_AT_ONCE[device.type]
-    signs = _signs(1 << rows.bit_length())[:rows].to(device)
+    signs = _signs(1 << rows.bit_length())[:rows].to(device, non_blocking=True)
     folded = torch.zeros(len(stack), _SKETCH_WIDTH, dtype=torch.float64, device=device)
     for row in range(0, rows, at_once):
         block = values(row * _SKETCH_WIDTH, (row + at_once) * _SKETCH_WIDTH)
@@ -171,7 +175,7 @@ def _folded(stack: Tensor, less: Tensor | None = None) -> Tensor:
             block = torch.nn.functional.pad(block, (0, missing))
         # Not a matmul, which TF32 rounds.
         folded += (block.unflatten(1, (-1, _SKETCH_WIDTH)) * signs[row : row + at_once]).sum(1)
-    return folded.cpu()
+    return folded
 
 
 @cache

@@ -17,7 +17,7 @@ from gradparity._shards.compat import is_plain, is_quantized, local_part, plain_
 from gradparity._shards.reader import Slot
 from gradparity._shards.shard import Shard, size_of, take
 from gradparity._tolerance.compare import MARGIN, eps
-from gradparity._tolerance.distance import fingerprint
+from gradparity._tolerance.distance import fingerprint_on_device, fingerprints
 from gradparity._tolerance.noise import Perturbation
 from gradparity._tolerance.updates import ROUNDS, slack_for
 
@@ -100,11 +100,11 @@ def read_settings(optimizer: Any) -> dict[int, Settings]:
 
 
 def summarize_state(state: Mapping[str, Any], slot: Slot) -> StateSummary:
-    fingerprints = {}
+    folded = {}
     for key, value in state.items():
         shard = slot.alongside(value) if isinstance(value, Tensor) and key != "step" else None
         if shard is not None and shard.data is not None and shard.terms == 1:
-            fingerprints[key] = replace(shard, data=fingerprint(shard.data))
+            folded[key] = replace(shard, data=fingerprint_on_device(shard.data))
     keys = frozenset(key for key, value in state.items() if value is not None)
     quantized = [local_part(v) for v in state.values() if isinstance(v, Tensor) and is_quantized(v)]
     cuts_blocks = any(
@@ -114,7 +114,7 @@ def summarize_state(state: Mapping[str, Any], slot: Slot) -> StateSummary:
         for local in quantized
         for size in [getattr(local, "block_size", None)]
     )
-    return StateSummary(keys, _counters(state), fingerprints, bool(quantized), cuts_blocks)
+    return StateSummary(keys, _counters(state), folded, bool(quantized), cuts_blocks)
 
 
 def settings_differences(actual: Settings, expected: Settings) -> list[Difference]:
@@ -156,7 +156,7 @@ class StateTolerance:
     def _differences(
         self, step: int, actual: Sequence[tuple[int, str, StateSummary]], expected: States
     ) -> Iterator[tuple[int, str, Difference]]:
-        known: dict[object, Tensor] = {}  # Replicas share their places.
+        known = _fingerprints_at(actual, expected)
         for rank, name, summary in actual:
             state = {key: v for key, v in expected.get(name, {}).items() if v is not None}
             # State on the ranks alone does no harm yet: a fused optimizer makes it as it skips.
@@ -166,8 +166,6 @@ class StateTolerance:
                 if summary.counters.get(key, count) != count:
                     yield rank, name, Difference(key, summary.counters[key], count)
             for key, shard, place in _places(name, summary, state):
-                if place not in known:
-                    known[place] = _fingerprint_at(state[key], shard)
                 if difference := self._of_tensor(
                     step, place, shard, known[place], state[key].dtype
                 ):
@@ -179,11 +177,13 @@ class StateTolerance:
         assert shard.data is not None
         if shard.data.shape != expected.shape:
             return None  # The update stage reports the shape.
-        alike = (shard.data == expected) | (shard.data.isnan() & expected.isnan())
-        error = float((shard.data - expected).masked_fill(alike, 0).norm())
-        size = float(expected.nan_to_num(0.0, 0.0, 0.0).norm())
+        size = float(torch.linalg.vector_norm(expected.nan_to_num(0.0, 0.0, 0.0)))
         # A moment can cancel, and then keeps the rounding of the larger values before.
         largest = self._largest[place] = max(self._largest.get(place, 0.0), size)
+        if torch.equal(shard.data, expected):
+            return None
+        alike = (shard.data == expected) | (shard.data.isnan() & expected.isnan())
+        error = float((shard.data - expected).masked_fill(alike, 0).norm())
         slack = slack_for(max(self.declared_eps, eps(dtype))) * math.sqrt(step + 1)
         subnormal = torch.finfo(dtype).tiny * math.sqrt(size_of(shard))
         allowed = slack * largest + MARGIN * self._noise.get(place, 0.0) + subnormal
@@ -196,15 +196,10 @@ class StateTolerance:
     def _measure_noise(
         self, actual: Sequence[tuple[int, str, StateSummary]], expected: States, moved: States
     ) -> None:
-        for _, name, summary in actual:
-            state = expected.get(name, {})
-            for key, shard, place in _places(name, summary, state):
-                if key in moved.get(name, {}):
-                    left, right = (
-                        _fingerprint_at(side[name][key], shard) for side in (moved, expected)
-                    )
-                    noise = float(torch.dist(left, right).nan_to_num(0.0, 0.0))
-                    self._noise[place] = max(self._noise.get(place, 0.0), noise)
+        clean, other = _fingerprints_at(actual, expected), _fingerprints_at(actual, moved)
+        for place in clean.keys() & other.keys():
+            noise = float(torch.dist(other[place], clean[place]).nan_to_num(0.0, 0.0))
+            self._noise[place] = max(self._noise.get(place, 0.0), noise)
 
 
 def _places(
@@ -217,8 +212,18 @@ def _places(
             yield key, shard, (name, key, shard.box, shard.span)
 
 
-def _fingerprint_at(tensor: Tensor, shard: Shard) -> Tensor:
-    return fingerprint(take(plain_data(tensor), shard))
+def _fingerprints_at(
+    actual: Sequence[tuple[int, str, StateSummary]], states: States
+) -> dict[object, Tensor]:
+    """Of `states`, at each place where a rank has a shard. Replicas share their places."""
+    parts = {
+        place: (states[name][key], shard)
+        for _, name, summary in actual
+        for key, shard, place in _places(name, summary, states.get(name, {}))
+    }
+    return fingerprints(
+        (place, take(plain_data(own), shard)) for place, (own, shard) in parts.items()
+    )
 
 
 def _counters(state: Mapping[str, Any]) -> dict[str, float]:

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -84,8 +84,7 @@ def intercept(interceptor: Interceptor) -> Iterator[None]:
     require(dist.Work, "unbox")  # needed only after a launch, when it is too late to step aside
     with ExitStack() as stack:
         launches = stack.enter_context(_library("c10d"))
-        for name, layout in _find_ops().items():
-            op = getattr(torch.ops.c10d, name).default
+        for name, (op, layout) in _find_ops().items():
             _register(launches, name, _launch_kernel(op, layout, interceptor))
         waits = stack.enter_context(_library("_c10d_functional"))
         for name in _find_waits():
@@ -101,12 +100,15 @@ def payload_bytes(tensor: torch.Tensor) -> int:
     return tensor._values().nbytes + tensor._indices().nbytes if tensor.is_sparse else tensor.nbytes
 
 
-def _find_ops() -> dict[str, tuple[str, int | None, int | None]]:
+def _find_ops() -> dict[str, tuple[Any, tuple[str, int | None, int | None]]]:
     for name in _OPS:
         if not hasattr(torch.ops.c10d, name):
             raise moved(f"the operator c10d::{name}")
-    newer = {name: layout for name, layout in _NEWER_OPS.items() if hasattr(torch.ops.c10d, name)}
-    return {**_OPS, **newer}
+    return {
+        name: (getattr(torch.ops.c10d, name).default, layout)
+        for name, layout in {**_OPS, **_NEWER_OPS}.items()
+        if hasattr(torch.ops.c10d, name)
+    }
 
 
 def _find_waits() -> list[str]:
@@ -255,3 +257,8 @@ def _flatten(value: Any) -> list[torch.Tensor]:
 def _reduce_ops() -> dict[int, str]:
     members = require(dist.ReduceOp, "RedOpType.__members__")
     return {int(value): name.lower() for name, value in members.items()}
+
+
+# torch resolves an operator on its first use. Here the fork server does that once for all ranks.
+with suppress(TorchChanged):
+    _find_ops()
