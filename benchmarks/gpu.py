@@ -123,8 +123,12 @@ def check_llama(size, wrapper, ids, reference):
 def time_llama(size):
     ids = torch.randint(WORDS, TOKENS)
     weights = sum(param.nbytes for param in llama(size, "meta").parameters())
-    bare = bare_seconds(size, ids)
-    print(f"Llama, {weights / 4e9:.2f}B parameters: bare ranks + bare plain model {bare:.1f} s")
+    with peaks() as peak:
+        bare = bare_seconds(size, ids)
+    print(
+        f"Llama, {weights / 4e9:.2f}B parameters: bare ranks + bare plain model {bare:.1f} s. "
+        f"The plain model's peak ÷ weights: {peak['caller'] / weights:.1f}"
+    )
     runs = [(sharded, name) for name in REFERENCES] + [(faulty, "like for like")]
     for wrapper, reference in runs[:1] if size == "3B" else runs:
         origins = []

@@ -1,6 +1,6 @@
-"""What the hooks add to a training step of distilgpt2 under FSDP2.
+"""What the hooks add to a training step of a model like distilgpt2, under FSDP2.
 
-    python benchmarks/recording.py [--rounds 12]
+    python benchmarks/recording.py [--rounds 12] [--batch 2 128] [--device cuda]
 
 Each round times one step under each variant, in a rotating order, with the hooks' installation
 included. The real step varies by more than the hooks cost. But they act on calls and never on
@@ -16,12 +16,10 @@ from contextlib import ExitStack
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import GPT2Config, GPT2LMHeadModel
 
 import gradparity as gp
 
-MODEL = "distilbert/distilgpt2"
-BATCH = (2, 128)
 HOOKS = {
     "record_sharding": gp.record_sharding,
     "record_collectives": lambda model: gp.record_collectives(),
@@ -65,13 +63,12 @@ def time_variants(ctx, model, shape, names, rounds):
     return plain.median().item(), {name: statistics.median(more) for name, more in added.items()}
 
 
-def measure(rounds, ctx):
-    real = AutoModelForCausalLM.from_pretrained(MODEL)
-    tiny = AutoModelForCausalLM.from_config(
-        AutoConfig.from_pretrained(MODEL, n_embd=12, vocab_size=64)
-    )
-    step, direct = time_variants(ctx, real, BATCH, ["plain", "all three"], rounds)
-    _, added = time_variants(ctx, tiny, (2, 4), list(VARIANTS), 5 * rounds)
+def measure(rounds, batch, ctx):
+    with ctx.device:
+        real = GPT2LMHeadModel(GPT2Config(n_layer=6, use_cache=False))
+        tiny = GPT2LMHeadModel(GPT2Config(n_layer=6, use_cache=False, n_embd=12, vocab_size=64))
+    step, direct = time_variants(ctx, real, batch, ["plain", "all three"], rounds)
+    _, added = time_variants(ctx, tiny, (2, 4), list(VARIANTS), 2 * rounds)
     return ctx.device, step, direct["all three"], added
 
 
@@ -85,7 +82,8 @@ def show(device, step, direct, added):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--batch", type=int, nargs=2, default=[2, 128], help="rows and tokens")
     parser.add_argument("--device", default="auto")
     arguments = parser.parse_args()
-    run = functools.partial(measure, arguments.rounds)
+    run = functools.partial(measure, arguments.rounds, arguments.batch)
     show(*gp.run_on_ranks(run, device=arguments.device, options=gp.Options(timeout=3600))[0])

@@ -10,6 +10,7 @@ import argparse
 import json
 import os
 import platform
+import re
 import statistics
 import subprocess
 import sys
@@ -142,9 +143,15 @@ class Timing:
         return statistics.median(self.tests[1:])
 
 
-def run_file(source: str, device: str, checks: int, *options: str) -> Timing | None:
+def run_file(
+    source: str, device: str, checks: int, *options: str, path: str | None = None
+) -> Timing | None:
     """`None`, with the reason printed, for a contender that cannot run here."""
     env = {**os.environ, "SPEED_DEVICE": device, "SPEED_CHECKS": str(checks)}
+    if path is not None:
+        env["PYTHONPATH"] = os.pathsep.join(
+            filter(None, [os.path.abspath(path), env.get("PYTHONPATH")])
+        )
     if sys.platform == "linux":
         env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     with tempfile.TemporaryDirectory() as folder:
@@ -173,7 +180,7 @@ def describe_machine(device: str) -> str:
 
 
 def print_row(name: str, timing: Timing, ours: Timing) -> None:
-    further = f"{timing.further:.3f} s ({timing.further / ours.further:.1f}x)"
+    further = f"{timing.further:.3f} s ({timing.further / ours.further:.2f}x)"
     whole = f"{timing.whole:.1f} s ({timing.whole / ours.whole:.1f}x)"
     if len(timing.tests) != len(ours.tests):
         whole = "-"
@@ -184,6 +191,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--checks", type=int, default=20, help="checks in a file, 2 or more")
+    parser.add_argument("--against", help="the src folder of another version, to time as well")
+    parser.add_argument("--only", default="", help="a regular expression over the other launchers")
     arguments = parser.parse_args()
     device, checks = arguments.device, arguments.checks
     if checks < 2:
@@ -203,12 +212,20 @@ def main() -> None:
     print("| --- | --- | --- | --- |")
     ours = run_file(GRADPARITY, device, checks) or sys.exit(1)
     print_row("gradparity", ours, ours)
+    if kept := run_file(GRADPARITY, device, checks, "--gradparity-reuse-ranks"):
+        print_row("gradparity, on kept ranks", kept, ours)
+    if arguments.against and (
+        other := run_file(GRADPARITY, device, checks, path=arguments.against)
+    ):
+        print_row(f"gradparity from {arguments.against}", other, ours)
     for name, source, count in (
         ("gradparity, not warmed by the plugin", GRADPARITY, 2),
         ("torch.multiprocessing.spawn", SPAWN, min(checks, 4)),
         ("MultiProcessTestCase", TEST_CASE, checks),
         ("MultiProcContinuousTest", CONTINUOUS, checks),
     ):
+        if not re.search(arguments.only, name):
+            continue
         if timing := run_file(source, device, count, "-p", "no:gradparity"):
             print_row(name, timing, ours)
 

@@ -59,6 +59,10 @@ class Job:
 class Ranks(Protocol):
     """Running ranks. They go on while the caller judges, but only a little way ahead."""
 
+    @property
+    def are_ahead(self) -> bool:
+        """Whether `gather` would return at once, without letting any rank's code run here."""
+
     def gather(self) -> list[Any]:
         """The next message of every rank, by rank, or `WorkerError`.
 

@@ -101,6 +101,7 @@ class _Leader:
     """Rank 0's launcher."""
 
     shares_process = True
+    are_ahead = False
     notes = ("The check ran in place, on the ranks of the caller's process group.",)
 
     def __init__(self, job: Job, device: torch.device, channel: _StoreChannel) -> None:

@@ -221,6 +221,7 @@ class _RemoteLauncher:
     notes: list[str]
     ask: Callable[[_Request], _Outcome]
     shares_process: bool = False
+    are_ahead: bool = False
 
     @contextmanager
     def start(self, program: Program, payloads: Sequence[Any]) -> Iterator[Ranks]:
@@ -243,6 +244,7 @@ class _SharedLauncher:
     """Rank 0's launcher, for a reference in its process. Only the ranks can use the group."""
 
     shares_process = True
+    are_ahead = False
 
     def __init__(self, leader: Launcher, note: str, hides_default_group: bool) -> None:
         self.arguments, self.device, self.threads = leader.arguments, leader.device, leader.threads

@@ -224,6 +224,10 @@ class LocalRanks:
         return False
 
     @property
+    def are_ahead(self) -> bool:
+        return all(each.inbox for each in self._connections)
+
+    @property
     def are_done(self) -> bool:
         return all(each.is_done and not each.inbox for each in self._connections)
 

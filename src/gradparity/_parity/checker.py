@@ -106,6 +106,7 @@ def run_check(plan: Plan, launcher: Launcher) -> Report:
                 Progress(steps) as progress,
             ):
                 inbox = Inbox(ranks, recordings, isolated, last_step=stop - 1)
+                cleanup.callback(inbox.end_turn)  # for Ctrl-C between two stages
                 with inbox.receive(SetupDone) as events:
                     check = _after_set_up(unwrapped, events)
                     checked = describe_check(check, events)
@@ -193,7 +194,7 @@ def _resume(
     inbox.recordings.start_over()
     work = rank.work_of(plan, steps, first_step=restart.after, load=restart.load)
     with launcher.for_layout(plan.layout).start(rank.train, work) as ranks:
-        inbox = replace(inbox, ranks=ranks, last_step=steps - 1)
+        inbox.ranks, inbox.last_step = ranks, steps - 1
         with inbox.receive(SetupDone) as events:
             check = _after_set_up(check, events)
             after = check.gathered({**event.params, **event.buffers} for event in events)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -79,10 +79,28 @@ class Inbox:
     last_step: int
     has_broadcast: bool = False
     """Whether the ranks have broadcast anything since their last backward."""
+    _turn: ExitStack | None = None
 
     @contextmanager
     def receive(self, kind: type[E]) -> Iterator[list[E]]:
-        """Each rank's next event. The block is the reference's turn with the global state."""
+        """Each rank's next event. The block is in the reference's turn with the global state.
+
+        Taking turns is slow, so one goes on to the end of the step while the ranks are ahead.
+        """
+        with ExitStack() as unless_the_step_goes_on:
+            unless_the_step_goes_on.callback(self.end_turn)
+            if not self.ranks.are_ahead:
+                self.end_turn()
+            events = self._take(kind)
+            if self._turn is None:
+                self._turn = ExitStack()
+                self._turn.enter_context(self.isolated())
+            yield events
+            if kind not in (SetupDone, AfterStepDone):
+                unless_the_step_goes_on.pop_all()
+        events.clear()  # or the caller's name for them would keep their tensors for the whole step
+
+    def _take(self, kind: type[E]) -> list[E]:
         events: list[E] = self.ranks.gather()
         step, recorded = events[0].step, [event.recorded for event in events]
         assert all(type(event) is kind and event.step == step for event in events)
@@ -90,6 +108,9 @@ class Inbox:
         self.recordings.add(step, recorded, is_setup=kind is SetupDone, is_last=is_last)
         broadcasts = any(call.kind == "broadcast" for own in recorded for call in own.issued)
         self.has_broadcast = kind is not BackwardDone and (self.has_broadcast or broadcasts)
-        with self.isolated():
-            yield events
-        events.clear()  # or the caller's name for them would keep their tensors for the whole step
+        return events
+
+    def end_turn(self) -> None:
+        turn, self._turn = self._turn, None
+        if turn is not None:
+            turn.close()
