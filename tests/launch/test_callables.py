@@ -240,3 +240,10 @@ def test_a_script_with_no_main_guard_prints_only_its_own_output(tmp_path):
         """
     script = write(tmp_path / "script.py", script)
     assert run_python("-X", "dev", script, cwd=tmp_path) == (0, "[1, 2]\n")
+
+
+def test_a_class_that_torch_has_renamed_reaches_the_ranks():
+    from torch.nn.attention import SDPBackend
+
+    chosen = SDPBackend.MATH
+    assert run_on_ranks(lambda ctx: (chosen, SDPBackend), world_size=1) == [(chosen, SDPBackend)]

@@ -67,11 +67,21 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, type):
             if value in _borrowed:
                 return _find_lent, (_borrowed[value],)
+            if self._is_renamed(value):
+                return getattr, (module_of(value), value.__name__)
             self.classes[id(value)] = value
         if isinstance(value, type | FunctionType | ModuleType):
             self.code.append(value)
             self._choose_route(module_of(value))
         return super().reducer_override(value)
+
+    def _is_renamed(self, kind: type) -> bool:
+        """As torch's `SDPBackend`, which pickle would look for under its old `__qualname__`."""
+        module = module_of(kind)
+        is_there = module is not None and vars(module).get(kind.__name__) is kind
+        return (
+            is_there and kind.__qualname__ != kind.__name__ and not self._cannot_be_imported(kind)
+        )
 
     def _cannot_be_imported(self, function: Any) -> bool:
         module = module_of(function)
