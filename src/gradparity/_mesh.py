@@ -23,9 +23,9 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 class Context:
     """What a wrapper, a hook or a `run_on_ranks` function is told about its rank.
 
-    `step` and `optimizer` are set in hooks only. On the reference's side `mesh` is `None`, as it
-    is for a program, which makes its own. A program, and a `Restart`'s `save` and `load`, get
-    `folder`: a `Path` that the ranks share, and that is kept across a restart.
+    `step`, `optimizer` and `scheduler` are set in hooks only. On the reference's side `mesh` is
+    `None`, as it is for a program, which makes its own. A program, and a `Restart`'s `save` and
+    `load`, get `folder`: a `Path` that the ranks share, and that is kept across a restart.
     """
 
     rank: int

@@ -39,19 +39,24 @@ class Split:
     """Says that a plain local tensor is a shard: the ranks along `axis` cut it along `dim`.
 
     `axis` is a name in the mesh, or a process group. With `fused`, the tensor is that many equal
-    parts, each of which is cut apart, as query, key and value are.
+    parts, each of which is cut apart, as query, key and value are. Parts that are not equal are
+    given by their sizes in the plain tensor.
     """
 
     axis: Any
     dim: int
     _: KW_ONLY
-    fused: int = 1
+    fused: int | Sequence[int] = 1
 
     def __post_init__(self) -> None:
         if not isinstance(self.axis, str | torch.distributed.ProcessGroup):
             raise TypeError(f"Split takes an axis's name or a process group; got {self.axis!r}.")
-        if not isinstance(self.dim, int) or not isinstance(self.fused, int) or self.fused < 1:
-            raise TypeError(f"Split takes a whole dim, and fused of 1 or more; got {self!r}.")
+        counts = self.fused if isinstance(self.fused, tuple | list) and self.fused else [self.fused]
+        if not isinstance(self.dim, int) or not all(isinstance(n, int) and n > 0 for n in counts):
+            raise TypeError(
+                "Split takes a whole dim, and as fused a count of 1 or more, or the sizes of the "
+                f"parts; got {self!r}."
+            )
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ WRONG = {
     "plateau": (
         {"optim": lambda p: (o := torch.optim.SGD(p), ReduceLROnPlateau(o))},
         TypeError,
-        "step it in after_step",
+        "Step it in after_step",
     ),
     "criterion": ({"loss_fn": nn.MSELoss()}, TypeError, "must call the model"),
     "loss of one argument": ({"loss_fn": lambda out: out}, TypeError, r"loss_fn\(model, batch\)"),

@@ -246,7 +246,8 @@ class Rank:
 
     def _run_hook(self, hook: Callable[..., Any] | None, step: int) -> bool:
         if hook is not None:
-            ctx = replace(self.ctx, step=step, optimizer=self.optimization.as_given)
+            optimizer, scheduler = self.optimization.as_given, self.optimization.scheduler_as_given
+            ctx = replace(self.ctx, step=step, optimizer=optimizer, scheduler=scheduler)
             with self.probes.phase("optimizer", step):
                 call_with_context(hook, self.setup.model, ctx)
         return hook is not None
@@ -267,12 +268,12 @@ class Rank:
             yield settings
 
     def _view_optimizers(self, settings: Mapping[int, Settings]) -> OptimizerView:
-        states = {
-            id(param): getattr(optimizer, "state", {}).get(param, {})
-            for optimizer in map(unwrapped, self.optimization.optimizers)
-            for group in optimizer.param_groups
-            for param in group["params"]
-        }
+        states: dict[int, Mapping[str, Any]] = {}
+        for optimizer in map(unwrapped, self.optimization.optimizers):
+            for param in (p for group in optimizer.param_groups for p in group["params"]):
+                own = getattr(optimizer, "state", {}).get(param)
+                # Two optimizers may hold it, and only one of them keep state.
+                states[id(param)] = states.get(id(param), {}) if own is None else own
         slots = {
             name: slot
             for name, slot in self.reader.slots().items()

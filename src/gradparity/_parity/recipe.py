@@ -1,5 +1,6 @@
 """The user's callables, and the parts of a step that the ranks and the reference share."""
 
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -115,6 +116,20 @@ class Optimization:
         """What hooks and `Setup(step=...)` get: the optimizer, or a list if there are several."""
         return self.optimizers[0] if len(self.optimizers) == 1 else list(self.optimizers)
 
+    @property
+    def scheduler_as_given(self) -> Any:
+        schedulers = list(self.schedulers)
+        return schedulers if len(schedulers) > 1 else next(iter(schedulers), None)
+
+    def require_hook_for_metrics(self, after_step: object) -> None:
+        for scheduler in self.schedulers:
+            if (needed := _step_needs(scheduler)) and after_step is None:
+                raise TypeError(
+                    f"optim gives a {type(scheduler).__name__}, whose step needs {needed!r}, which "
+                    "only you know. Step it in after_step, as in "
+                    "lambda model, ctx: ctx.scheduler.step(...), or leave it out."
+                )
+
     def held(self) -> list[Tensor]:
         groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
         return [param for group in groups for param in group["params"]]
@@ -124,7 +139,8 @@ class Optimization:
             optimizer.step()
 
     def schedule(self) -> None:
-        for scheduler in self.schedulers:
+        """One whose step needs an argument, such as a metric, is left to `after_step`."""
+        for scheduler in itertools.filterfalse(_step_needs, self.schedulers):
             with warnings.catch_warnings():
                 # After a skipped step the scheduler warns, wrongly, of the order of calls.
                 warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
@@ -197,19 +213,23 @@ def as_optimization(made: Any, argument: str) -> Optimization:
             f"{argument} must give an optimizer or (optimizer, scheduler), where each may also be "
             f"a list; got {type(made).__name__}."
         )
-    for part in parts:
-        _require_plain_step(part, argument)
+    if argument == "optim":  # The ranks' own may be stepped by their own `step`.
+        for optimizer in optimizers:
+            _require_no_closure(optimizer)
     return Optimization(optimizers, schedulers)
 
 
-def _require_plain_step(part: Any, argument: str) -> None:
-    if isinstance(part, torch.optim.LBFGS) and argument == "optim":
+def _require_no_closure(optimizer: Any) -> None:
+    if isinstance(optimizer, torch.optim.LBFGS) or _step_needs(optimizer) == "closure":
         raise TypeError(
-            "LBFGS cannot be checked: it runs several forward and backward passes inside one step, "
-            "and branches on the loss. Check the set-up with another optimizer, such as SGD."
+            f"{type(optimizer).__name__} cannot be checked: it takes a closure, to run forward and "
+            "backward passes of its own inside one step. Check the set-up with another optimizer, "
+            "such as SGD."
         )
-    if isinstance(part, torch.optim.lr_scheduler.ReduceLROnPlateau):
-        raise TypeError(
-            f"{argument} gives a ReduceLROnPlateau, whose step needs a metric. Leave it out there, "
-            "and step it in after_step, which gets ctx.optimizer."
-        )
+
+
+def _step_needs(part: Any) -> str | None:
+    """The first argument that its `step` cannot do without."""
+    required = (p.name for p in positional_parameters(part.step) if p.default is p.empty)
+    # A scheduler replaces its optimizer's method by a function that still shows `self`.
+    return next((name for name in required if name != "self"), None)

@@ -50,6 +50,7 @@ def build_reference(
     with in_reference():
         model = _wrapped(inner, kind.wrapper, _context(device))
         optimization = make_optimization(recipe.optim, model, inner)
+    optimization.require_hook_for_metrics(recipe.after_step)
     names.adopt(model)
     plain = PlainModel(model, names, device)
     keep = {
@@ -138,11 +139,14 @@ class Stepper:
     def aside(self) -> Iterator[None]:
         """Undoes what a repeated hook or update does to buffers, attributes and the optimizers."""
         state = self.save_optimizers(deep=False)
+        schedulers = [(each, dict(vars(each))) for each in self.optimization.schedulers]
         try:
             with self.plain.keeping_state():
                 yield
         finally:
             state.restore()
+            for scheduler, attributes in schedulers:
+                vars(scheduler).update(attributes)
 
     @contextmanager
     def as_replica(self, model_rank: int) -> Iterator[None]:
@@ -175,7 +179,8 @@ class ReferenceModel(Stepper):
     def run_hook(self, hook: Callable[..., Any] | None, step: int, random: RandomState) -> None:
         if hook is not None:
             set_random_state(random, self.device)
-            ctx = _context(self.device, step=step, optimizer=self.optimization.as_given)
+            optimizer, scheduler = self.optimization.as_given, self.optimization.scheduler_as_given
+            ctx = _context(self.device, step=step, optimizer=optimizer, scheduler=scheduler)
             with in_reference():
                 call_with_context(hook, self.plain.model, ctx)
 

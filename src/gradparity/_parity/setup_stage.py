@@ -30,6 +30,7 @@ def check_setup(check: Check, events: Sequence[SetupDone]) -> State:
     _require_weights(check)
     actual = check.gathered({**event.params, **event.buffers} for event in events)
     own = plain.values() | plain.buffers()
+    _require_real_shards(actual, own)
     found = _structure_findings(check, events, actual, own)
     expected = {name: tensor for name, tensor in own.items() if name not in found}
     _adopt_own_init(check, actual, expected)
@@ -70,6 +71,20 @@ def _require_weights(check: Check) -> None:
             "the reference has no weights. Initialise them in the wrapper and return "
             "Setup(model, own_init=True), or build real weights and move them to meta there."
         )
+
+
+def _require_real_shards(actual: Gathered, names: Iterable[str]) -> None:
+    """A replica that is declared a shard would be taken for padding, and never be compared."""
+    for name in names:
+        for rank, shard in actual.shards(name):
+            local = shard.with_padding
+            if local is None or not local.any() or not actual[name].replicas:
+                continue
+            if same_bits(local, actual[name].replicas[0].tensor.to(local.device)):
+                raise ValueError(
+                    f"Setup(layouts=...) says that {name} is cut, but rank {rank} holds all of it. "
+                    "Cut it, or name it in no pattern."
+                )
 
 
 def _adopt_own_init(check: Check, actual: Gathered, expected: dict[str, Tensor]) -> None:

@@ -23,6 +23,7 @@ from gradparity._shards.assemble import Gathered, same_bits
 from gradparity._shards.compat import is_quantized
 from gradparity._shards.quantized import widest_gaps
 from gradparity._tolerance.compare import Result, Rule, Verdict, compare, eps, worst_of
+from gradparity._tolerance.distance import is_finite
 from gradparity._tolerance.noise import Perturbation, Tensors
 from gradparity._tolerance.optimizers import (
     Difference,
@@ -80,6 +81,8 @@ class UpdateCheck:
     def check(self, update: Update, model_ranks: Sequence[int] = (0,)) -> None:
         """Steps the reference, which must hold `before`, and leaves it with the ranks' result."""
         stepper, by_replica = self.stepper, []
+        if update.skipped and len(stepper.optimization.optimizers) > 1:
+            update = _skipped_in_part(stepper, update)
         settings = stepper.settings()
         for view in update.views:
             self._comparable.update(
@@ -334,6 +337,32 @@ class _Again:
             plain.load_params(self.update.written)
             self.saved.restore()
             yield
+
+
+def _skipped_in_part(stepper: Stepper, update: Update) -> Update:
+    """A scaler skips only those optimizers whose own gradients have overflowed."""
+    update.load_grads(0, None, 0.0)
+    params, grads = stepper.plain.params, stepper.plain.grads()
+    before, after = update.before.tensors(), update.after.tensors()
+    idle: set[str] = set()
+    has_overflowed = False
+    for optimizer in stepper.optimization.optimizers:
+        held = {id(param) for group in optimizer.param_groups for param in group["params"]}
+        names = [name for name in grads if id(params[name]) in held]
+        overflows = not all(is_finite(grads[name]) for name in names)
+        has_overflowed |= overflows
+        # To skip all of them together is right as well.
+        if overflows or all(same_bits(before[name], after[name]) for name in names):
+            idle.update(names)
+    if not has_overflowed or idle == grads.keys():
+        return update
+
+    def load_grads(model_rank: int, perturbation: Perturbation | None, unit: float) -> None:
+        update.load_grads(model_rank, perturbation, unit)
+        for name in idle:
+            params[name].grad = None
+
+    return replace(update, skipped=False, load_grads=load_grads)
 
 
 def _decay(settings: Settings) -> float:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from gradparity._options import Setup, Split
 from gradparity._shards import compat
 from gradparity._shards.names import Names, join, matching
-from gradparity._shards.shard import Cut, Shard, Shards, as_part_of, place, shard_of
+from gradparity._shards.shard import HandCut, Shard, Shards, place, shard_of
 
 
 @dataclass(frozen=True)
@@ -75,6 +74,12 @@ class ModelReader:
         self._setup = setup
         self._names = names
         self._layouts = _read_layouts(setup.layouts, names, mesh)
+        slots = dict(self._live_slots())
+        # Any one name of a tied weight speaks for all of them.
+        by_identity = {slots[n].identity: cut for n, cut in self._layouts.items() if n in slots}
+        for name, slot in slots.items():
+            if slot.identity in by_identity:
+                self._layouts.setdefault(name, by_identity[slot.identity])
         self._at_setup = dict(self._live_slots())
 
     def facts(self, optimized: Iterable[Tensor]) -> dict[str, ParamFacts]:
@@ -137,7 +142,7 @@ class ModelReader:
     def _placed(self, name: str, tensor: Tensor) -> Shard:
         shard = shard_of(tensor)
         is_whole = shard.shape == self._names.shapes.get(name)  # as a reader may have gathered it
-        return self._layouts[name](shard) if name in self._layouts and not is_whole else shard
+        return self._layouts[name].place(shard) if name in self._layouts and not is_whole else shard
 
     def _buffers(self) -> Iterator[tuple[str, Tensor]]:
         for _, prefix, module in self._names.walk(self._setup.model):
@@ -174,7 +179,7 @@ class ModelReader:
                 plain = self._names.of_tensor(join(prefix, name))
                 yield (
                     plain,
-                    replace(slot, by_layout=self._layouts[plain])
+                    replace(slot, by_layout=self._layouts[plain].place)
                     if plain in self._layouts
                     else slot,
                 )
@@ -197,18 +202,18 @@ class ModelReader:
         return shards
 
 
-def _read_layouts(
-    layouts: Mapping[str, Split], names: Names, mesh: Any
-) -> dict[str, Callable[[Shard], Shard]]:
-    found: dict[str, Callable[[Shard], Shard]] = {}
+def _read_layouts(layouts: Mapping[str, Split], names: Names, mesh: Any) -> dict[str, HandCut]:
+    found = {}
     for pattern, split in layouts.items():
         if isinstance(split.axis, str) and split.axis not in mesh.mesh_dim_names:
             raise ValueError(f"{split} names no axis of the mesh, which has {mesh.mesh_dim_names}.")
         group = mesh.get_group(split.axis) if isinstance(split.axis, str) else split.axis
-        cut = Cut(split.fused, group.size(), group.rank())
         for name in matching("Setup(layouts=...)", pattern, names.shapes):
-            shape = names.shapes[name]
-            if not -len(shape) <= split.dim < len(shape) or shape[split.dim] % split.fused:
+            shape, fused = names.shapes[name], split.fused
+            length = shape[split.dim] if -len(shape) <= split.dim < len(shape) else 0
+            parts = (length // fused,) * fused if isinstance(fused, int) else tuple(fused)
+            if not length or sum(parts) != length:
                 raise ValueError(f"{split} does not fit {name}, whose shape is {shape}.")
-            found[name] = partial(as_part_of, shape, dim=split.dim % len(shape), cut=cut)
+            dim = split.dim % len(shape)
+            found[name] = HandCut(name, shape, dim, parts, group.size(), group.rank())
     return found

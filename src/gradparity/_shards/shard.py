@@ -38,6 +38,8 @@ class Shard:
     """FSDP2 and `distribute_tensor` cut an uneven strided shard in two ways, under one label."""
     memory: tuple[Tensor, ...] = ()
     """The codes and scales of a quantized parameter, which `data` could not give back."""
+    with_padding: Tensor | None = None
+    """The local tensor, if it has the plain one's shape and yet is said to be a padded shard."""
     is_fallback: bool = False
     """Read from `.data` or `.grad`, and void if any rank's own reader gave this tensor."""
 
@@ -90,28 +92,52 @@ def place(local: Shard, spec: Any) -> Shard:
     return replace(placed, box=box, other_box=None if other == box else other)
 
 
-def as_part_of(shape: tuple[int, ...], local: Shard, dim: int, cut: Cut) -> Shard:
-    """Places a shard of a tensor that was itself cut by hand from one of `shape`.
+@dataclass(frozen=True)
+class HandCut:
+    """How a local tensor was cut by hand from the plain one, as `Setup(layouts=...)` says."""
 
-    `cut.factor` is the number of fused parts. Padding beyond the end of a part is dropped.
-    """
-    others = [size for d, size in enumerate(shape) if d != dim]
-    if [size for d, size in enumerate(local.shape) if d != dim] != others or len(
-        local.shape
-    ) != len(shape):
-        raise ValueError(f"A tensor of shape {local.shape} is no part of {shape} along dim {dim}.")
-    part, held = shape[dim] // cut.factor, max(local.shape[dim] // cut.factor, 1)
-    first = cut.position * max(held, -(-part // cut.size))  # the last rank's may be short
-    box = list(local.box or (((0, size),) for size in local.shape))
-    own = torch.cat([torch.arange(*run, device="cpu") for run in box[dim] or [(0, 0)]])
-    is_real = first + own % held < part
-    box[dim] = _as_runs((own // held * part + first + own % held)[is_real])
-    data = local.data
-    if data is not None and not is_real.all():
+    name: str
+    shape: tuple[int, ...]
+    dim: int
+    parts: tuple[int, ...]
+    """The sizes of the fused parts in the plain tensor."""
+    size: int
+    position: int
+
+    def place(self, local: Shard) -> Shard:
+        """Places a shard of the local tensor. Padding beyond the end of a part is dropped."""
+        dim, box = self.dim, list(local.box or (((0, size),) for size in local.shape))
+        places = self._places(local.shape)
+        own = torch.cat([places[slice(*run)] for run in box[dim] or [(0, 0)]])
+        is_real = own >= 0
+        box[dim] = _as_runs(own[is_real])
+        placed = replace(local, shape=self.shape, box=tuple(box), other_box=None)
+        if local.data is None or is_real.all():
+            return placed
         if local.span is not None:
             raise ValueError("Setup(layouts=...) cannot drop padding from FSDP1's flat parameters.")
-        data = data.index_select(dim, is_real.nonzero().flatten().to(data.device))
-    return replace(local, data=data, shape=shape, box=tuple(box), other_box=None)
+        data = local.data.index_select(dim, is_real.nonzero().flatten().to(local.data.device))
+        may_be_whole = local.data.shape == self.shape
+        return replace(placed, data=data, with_padding=local.data if may_be_whole else None)
+
+    def _places(self, local: tuple[int, ...]) -> Tensor:
+        """For each local index, the one in the plain tensor, or -1 for padding."""
+        dim, total = self.dim, sum(self.parts)
+        others = [(*shape[:dim], *shape[dim + 1 :]) for shape in (local, self.shape)]
+        is_alike = len(local) == len(self.shape) and others[0] == others[1]
+        if not is_alike or any(local[dim] * part % total for part in self.parts):
+            raise ValueError(
+                f"Setup(layouts=...) cuts {self.name} along dim {dim}, in parts of {self.parts}. "
+                f"Its shape is {self.shape}, so this rank's {local} is no such shard."
+            )
+        places, start = [], 0
+        for part in self.parts:
+            held = local[dim] * part // total
+            first = self.position * max(held, -(-part // self.size))  # the last one may be short
+            inside = torch.arange(first, first + held, device="cpu")
+            places.append((start + inside).where(inside < part, -1))
+            start += part
+        return torch.cat(places)
 
 
 def _as_runs(indices: Tensor) -> Runs:
