@@ -1,52 +1,13 @@
 """What `pipelined` does beyond the example: names, recomputation, and its errors."""
 
-from functools import partial
-
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.pipelining import Schedule1F1B
 
 import gradparity as gp
-from kit.checks import failure
-from kit.models import ddp_stage, fsdp2_stage
-
-STAGES = [["embed", "blocks.0"], ["blocks.1", "head"]]
-
-
-class Model(nn.Module):
-    def __init__(self, tied=False):
-        super().__init__()
-        self.embed = nn.Embedding(16, 8)
-        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(2))
-        self.head = nn.Linear(8, 16)
-        if tied:
-            self.head.weight = self.embed.weight
-
-    def forward(self, ids):
-        return self.head(self.blocks[1](self.blocks[0](self.embed(ids))))
-
-
-def batch(step, rank, rows=8):
-    return torch.randint(16, (rows,)), torch.randint(16, (rows,))
-
-
-def criterion(logits, target):
-    return F.cross_entropy(logits.float(), target)
-
-
-def pipelined(wrapper=None, **options):
-    return gp.pipelined(wrapper, criterion, **{"micro_batches": 4, "stages": STAGES} | options)
-
-
-def check(wrapper, build=Model, inputs=batch, **options):
-    def loss_fn(model, batch):
-        return criterion(model(*batch[:-1]), batch[-1])
-
-    options.setdefault("mesh", {"pp": 2})
-    return gp.check_parity(build, wrapper, torch.optim.Adam, inputs, loss_fn=loss_fn, **options)
+from kit.pipelines import Model, batch, check, pipelined
 
 
 @pytest.mark.cpu_only
@@ -111,34 +72,6 @@ def test_inferred_shapes_follow_a_wrapper_that_changes_the_dtype():
 
     wrapper = pipelined(in_bfloat16, infer_shapes=True)
     check(wrapper, mesh={"dp": 2, "pp": 2}, precision=torch.bfloat16)
-
-
-@pytest.mark.parametrize("wrapper", [None, ddp_stage, fsdp2_stage])
-def test_the_gradients_of_weights_tied_across_stages_are_summed(wrapper):
-    check(pipelined(wrapper), partial(Model, tied=True), mesh={"dp": 1 + bool(wrapper), "pp": 2})
-
-
-@pytest.mark.cpu_only
-def test_tied_weights_whose_gradients_are_not_summed_are_caught():
-    def forget_the_tie(model, ctx):
-        model.head.weight = nn.Parameter(model.embed.weight.detach().clone())
-        return pipelined()(model, ctx)
-
-    first = failure(check, forget_the_tie, partial(Model, tied=True)).findings[0]
-    assert (first.stage, first.name) == ("grad", "embed.weight")
-
-
-@pytest.mark.parametrize("schedule", ["ZBVZeroBubble", "DualPipeV"])
-@pytest.mark.parametrize("tied", [False, True])
-def test_a_v_shaped_schedule_has_the_first_and_the_last_stage_on_one_rank(schedule, tied):
-    stages = [["embed"], ["blocks.0"], ["blocks.1"], ["head"]]
-
-    def wrap(model, ctx):
-        setup = pipelined(stages=stages, schedule=schedule)(model, ctx)
-        assert [hasattr(stage, "blocks") for stage in setup.model] == [bool(ctx.rank)] * 2
-        return setup
-
-    check(wrap, partial(Model, tied=tied))
 
 
 @pytest.mark.parametrize(

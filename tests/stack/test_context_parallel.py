@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Shard
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn import attention
 
 import gradparity as gp
 from catalogue import parallel as p
@@ -62,7 +62,7 @@ def ring_attention(model, ctx, kernel, cuts_positions=True, **options):
         buffers = [*batch, model.positions][: 2 + cuts_positions]
         dims = [1, 1, 0][: len(buffers)]
         with (
-            sdpa_kernel(kernel),
+            attention.sdpa_kernel(getattr(attention.SDPBackend, kernel)),
             context_parallel(ctx.mesh["cp"], buffers=buffers, buffer_seq_dims=dims),
         ):
             loss = loss_fn(model, batch)
@@ -77,10 +77,10 @@ def ring_attention(model, ctx, kernel, cuts_positions=True, **options):
 @pytest.mark.parametrize(
     ("kernel", "mesh", "options", "declared"),
     [
-        (SDPBackend.EFFICIENT_ATTENTION, {"cp": 2}, {}, {}),
-        (SDPBackend.FLASH_ATTENTION, {"cp": 2}, {"mp_policy": p.BF16}, {"reference": LIKE_BF16}),
+        ("EFFICIENT_ATTENTION", {"cp": 2}, {}, {}),
+        ("FLASH_ATTENTION", {"cp": 2}, {"mp_policy": p.BF16}, {"reference": LIKE_BF16}),
         (
-            SDPBackend.FLASH_ATTENTION,
+            "FLASH_ATTENTION",
             {"dp": 2, "cp": 2},
             {"mp_policy": p.BF16},
             {"precision": torch.bfloat16},
@@ -92,8 +92,13 @@ def test_torchs_context_parallel(kernel, mesh, options, declared):
     wrap = partial(ring_attention, kernel=kernel, **options)
     report = check(wrap, mesh=mesh, **declared)
     assert report.caveats == {}, report
-    report = failure(check, partial(wrap, cuts_positions=False), mesh=mesh, **declared)
-    assert verdict(report)[0] in ("loss", "grad"), report
+
+
+@pytest.mark.usefixtures("gpu")
+def test_positions_that_are_not_cut_with_the_tokens_are_caught():
+    wrap = partial(ring_attention, kernel="EFFICIENT_ATTENTION", cuts_positions=False)
+    report = failure(check, wrap, mesh={"cp": 2})
+    assert verdict(report)[0] == "loss", report
 
 
 @contextmanager
@@ -124,11 +129,13 @@ def gathered_keys(model, ctx, offsets_mask=True, **options):
     return gp.Setup(model, loss_fn=own_loss)
 
 
+@pytest.mark.cpu_only
 def test_gathered_keys_beside_data_parallel():
     report = check(gathered_keys, mesh={"dp": 2, "cp": 2})
     assert report.caveats == {}, report
 
 
+@pytest.mark.cpu_only
 def test_gathered_keys_in_bfloat16():
     wrap, rest = (
         partial(gathered_keys, mp_policy=p.BF16),

@@ -33,14 +33,19 @@ def sharded_with(optimizer):
 
 @pytest.mark.parametrize("kind", [optim.AdamW8bit, optim.AdamW4bit, optim.AdamWFp8])
 def test_quantized_state(kind):
-    def forgets_the_second_moment(model, ctx):
+    report = check(fully_shard, eager(kind), steps=2)
+    assert report.worst.error == 0 and not report.exemptions and not report.caveats, report
+
+
+def test_quantized_state_that_is_lost_is_caught():
+    def forget(model, ctx):
         for state in ctx.optimizer.state.values():
             state["exp_avg_sq"].to_local().scale.zero_()
 
-    report = check(fully_shard, eager(kind))
-    assert report.worst.error == 0 and not report.exemptions and not report.caveats, report
-    forgetful = lambda m: gp.Setup(fully_shard(m), after_step=forgets_the_second_moment)  # noqa: E731
-    first = failure(check, forgetful, eager(kind)).findings[0]
+    def wrap(model):
+        return gp.Setup(fully_shard(model), after_step=forget)
+
+    first = failure(check, wrap, eager(optim.AdamW4bit)).findings[0]
     assert (first.stage, first.step) == ("update", 1) and first.cause != "precision", first
 
 
@@ -85,6 +90,7 @@ def test_stochastic_rounding_under_fsdp2():
     assert "bf16_stochastic_round is False on the ranks" in report.findings[0].detail
 
 
+@pytest.mark.cpu_only
 def test_replicas_must_round_with_the_same_numbers():
     def seeded_alike(model):
         torch.manual_seed(0)

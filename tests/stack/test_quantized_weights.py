@@ -45,6 +45,7 @@ def test_int8_weights_under_fsdp2():
     assert not report.caveats, report
 
 
+@pytest.mark.cpu_only
 def test_int8_weights_with_a_bfloat16_policy():
     report = check(partial(fully_shard, mp_policy=p.BF16), reference=LIKE_BF16, steps=2)
     assert not report.caveats, report
@@ -100,6 +101,7 @@ def test_int8_matmuls_under_fsdp2():
     assert verdict(report)[:2] == ("grad", "0.weight"), report
 
 
+@pytest.mark.cpu_only
 def test_a_wrapped_weight_gets_its_working_copy():
     wrap = partial(fully_shard, mp_policy=p.BF16)
     assert check(wrap, MIXED, reference=LIKE_BF16, steps=2).worst.error < 1e-6
