@@ -1,4 +1,4 @@
-"""Faults in torch and transformers that docs/torch-pitfalls.md describes, each with its way out."""
+"""Faults in torch, torchao and transformers that docs/torch-pitfalls.md describes."""
 
 from functools import partial
 
@@ -81,3 +81,28 @@ def test_trainer_divides_gpt2s_loss_by_the_unshifted_labels(tmp_path):
         return [trainers_share_of_the_mean(ctx, kind) for kind in (None, "ForCausalLM")]
 
     assert gp.run_on_ranks(both, world_size=1) == [pytest.approx([64 / 72, 1], rel=1e-5)]
+
+
+@pytest.mark.skipif(torch.__version__ >= "2.14", reason="known for torch 2.11 and 2.13 only")
+def test_fsdp2_divides_a_unit_on_one_rank_twice():
+    def gradient(ctx):
+        model = fully_shard(torch.nn.Linear(1, 1), mesh=ctx.mesh)
+        model.set_gradient_divide_factor(2)
+        model.set_force_sum_reduction_for_comms(True)
+        model(torch.ones(1, 1)).sum().backward()
+        return model.bias.grad.to_local().item()
+
+    assert gp.run_on_ranks(gradient, world_size=1) == [0.25]
+
+
+def test_torchaos_int8_subclass_leaves_the_matmul_as_it_is():
+    from torchao.prototype.quantized_training import Int8MixedPrecisionTrainingConfig
+    from torchao.quantization import quantize_
+
+    def changes_the_output(**config):
+        model, x = torch.nn.Sequential(torch.nn.Linear(64, 64)), torch.randn(32, 64)
+        before = model(x)
+        quantize_(model, Int8MixedPrecisionTrainingConfig(**config))
+        return not torch.equal(model(x), before)
+
+    assert changes_the_output(module_swap=True) and not changes_the_output()
