@@ -8,7 +8,6 @@ from gradparity._diagnosis.alignment import in_another_order
 from gradparity._diagnosis.patterns import CLEAR_FACTOR
 from gradparity._diagnosis.sites import FIRST_BOUND, Sides
 from gradparity._diagnosis.trace import Site, Trace
-from gradparity._diagnosis.trace import tracing as tracing
 from gradparity._findings import Finding, Origin
 from gradparity._tolerance.compare import MARGIN
 from gradparity._wording import some

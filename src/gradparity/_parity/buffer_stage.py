@@ -13,7 +13,7 @@ from functools import cache, cached_property, partial
 import torch
 from torch import Tensor
 
-from gradparity._diagnosis.origin import tracing
+from gradparity._diagnosis.trace import tracing
 from gradparity._parity.backward_stage import Backward
 from gradparity._parity.events import AfterStepDone
 from gradparity._parity.passes import End
