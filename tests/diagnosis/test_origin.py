@@ -1,6 +1,8 @@
 """The origin is the faulty module, and the loss is blamed only if every output is right."""
 
+import gc
 import itertools
+import weakref
 from functools import partial
 
 import pytest
@@ -18,6 +20,8 @@ from catalogue import by_hand, models
 from catalogue import parallel as p
 from catalogue.correct import FSDP2_BF16, LIKE_BF16, PLAIN_ADAM
 from catalogue.reported_model_parallel import CP, Decoder, context_parallel, joined, summed
+from gradparity._diagnosis.trace import tracing
+from gradparity._shards.names import Names
 from kit.checks import check_lm, check_mlp, failure
 
 SMALL = partial(models.Transformer, 16, 1)
@@ -96,6 +100,25 @@ def test_a_later_output_of_a_later_call():
 
     report = failure(check_mlp, wrap, Twice)
     assert where(report) == ("loss", "cell") and "output 1, call 1" in report.origin.detail
+
+
+def test_rows_that_never_reach_the_model_are_no_place_and_not_the_loss():
+    def wrap(model):
+        return gp.Setup(DDP(model), loss_fn=lambda model, x: models.squared(model, x[:4]))
+
+    report = failure(check_mlp, wrap)
+    assert report.findings[0].cause == "unknown" and "own input differs" in report.origin.detail
+
+
+@pytest.mark.cpu_only
+def test_a_trace_is_freed_with_its_last_reference():
+    model = models.mlp()
+    with tracing(model, Names(model)) as trace:
+        model(torch.randn(4, 16)).sum().backward()
+    kept = weakref.ref(trace)
+    del trace
+    gc.collect()
+    assert kept() is None
 
 
 def test_a_wrapper_that_changes_the_output_is_not_the_loss():

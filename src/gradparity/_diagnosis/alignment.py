@@ -113,6 +113,8 @@ def in_another_order(actual: Tensor, expected: Tensor, dim: int) -> float:
 
 def distance_of(actual: Tensor, expected: Tensor) -> Distance:
     """By rows of the last dimension, since a row of the first may be a whole sequence's logits."""
+    if same_bits(actual, expected):  # as most are before the origin, and far cheaper to show
+        return Distance(0.0, 0.0, 0.0, 0.0)
     width = expected.size(-1) if expected.dim() else 1
     return replace(measure(actual.reshape(-1, width), expected.reshape(-1, width)), wide=None)
 

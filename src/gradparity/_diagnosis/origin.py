@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from torch import Tensor
+
 from gradparity._diagnosis.alignment import in_another_order
 from gradparity._diagnosis.patterns import CLEAR_FACTOR
 from gradparity._diagnosis.sites import FIRST_BOUND, Sides
@@ -83,7 +85,9 @@ def _in_forward(finding: Finding, sides: Sides) -> Start | None:
     position = list(sides.own.values).index(site)
     detail = f"The first module whose output differs is {_called(site.module)}{_when(site, sides)}."
     inputs = [s for s in wrong if s[:3] == ("input", site.module, site.call)]
-    if inputs and site.module:
+    if any(s.side == "input" and not s.module for s in wrong):
+        detail += " The model's own input differs already, so look at how the batch reaches it."
+    elif inputs:
         detail += (
             " Its input differs already, so look at the code that calls it, in "
             f"{_called(_caller(site, sides.own))}."
@@ -211,8 +215,9 @@ def _pattern(site: Site, sides: Sides, is_grad: bool) -> Pattern | None:
     if not any(part.any() for part in parts.values()):
         return Pattern("missing", f"{what}, which is absent or zero on the ranks")
     is_near = found.error < _CLEARLY_OFF
-    if found.form == "split" and not is_near and not sides.is_off(site, is_grad, found.stray):
-        return Pattern("localized", f"{what}, of which the ranks have only some of the parts")
+    has_room = found.form == "split" and sum(map(Tensor.numel, parts.values())) >= expected.numel()
+    if has_room and not is_near and not sides.is_off(site, is_grad, found.stray):
+        return Pattern("localized", f"{what}, of which the ranks have one part in place of another")
     if found.form != "whole":
         return None
     if distance.is_factor(CLEAR_FACTOR**2):

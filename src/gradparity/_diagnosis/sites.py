@@ -118,7 +118,8 @@ class Sides:
     def only_passes_on(self, site: Site) -> bool:
         """Whether it is a container's output that the ranks lack, and just its last child's."""
         values, sources = self.own.values, self.own.sources[site]
-        return site not in self.values and any(values[s] is values[site] for s in sources)
+        is_made = any(self._has_all_of(trace, site) for trace in self.ranks.values())
+        return not is_made and any(values[s] is values[site] for s in sources)
 
     def pair(self, site: Site, is_grad: bool) -> tuple[Parts, Tensor] | None:
         """The ranks' parts and the reference's tensor, over all calls if they make other calls."""

@@ -67,6 +67,7 @@ def tracing(model: nn.Module, names: Names) -> Iterator[Trace]:
                 module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
             )
             stack.enter_context(module.register_forward_hook(leave, always_call=True))
+        stack.callback(tracer.let_go)
         yield tracer.trace
 
 
@@ -128,6 +129,10 @@ class _Tracer:
             self.trace.sources[site] += inside
             self.trace.params[site] += own
         return output
+
+    def let_go(self) -> None:
+        """The graph's hooks hold the tracer, in a cycle that would keep every tensor for good."""
+        self._marks.clear()
 
     def _record(
         self, side: Literal["input", "output"], name: str, tensors: list[Tensor]
