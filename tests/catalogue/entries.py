@@ -36,9 +36,12 @@ class Entry:
         options = replace(arguments.get("options", gp.Options()), seed=seed)
         return arguments | {"options": options}
 
-    def check(self, seed=0):
+    def check(self, seed=0, **options):
+        """`options` are for `check_parity` alone."""
         arguments = self.arguments(seed)
-        return (gp.check_training if "train" in arguments else gp.check_parity)(**arguments)
+        if "train" in arguments:
+            return gp.check_training(**arguments)
+        return gp.check_parity(**arguments | {"options": replace(arguments["options"], **options)})
 
     def is_near(self, origin):
         """Whether `origin` is this fault's module, its parent or one of its children."""

@@ -16,10 +16,11 @@ from catalogue.entries import ADAM, SGD
 from gradparity._diagnosis.advice import ADVICE, BY_STAGE, advice_for
 from gradparity._diagnosis.diagnose import diagnose
 from gradparity._diagnosis.failure import Evidence
+from gradparity._diagnosis.places import shard_factors
 from gradparity._findings import STAGES
 from gradparity._mesh import Layout
 from gradparity._shards.assemble import Gathered
-from gradparity._shards.shard import shard_of
+from gradparity._shards.shard import Shard, shard_of
 from gradparity._tolerance.compare import compare
 from gradparity._tolerance.noise import Noise, Replays
 from gradparity._tolerance.values import ValueTolerance
@@ -111,6 +112,15 @@ def test_a_miscounted_micro_batch_is_named(wrapper, precision, weights, detail):
 
     first = failure(check_mlp, wrap, accumulate=4, precision=precision).findings[0]
     assert first.cause == ("not_accumulated" if detail else "unknown") and detail in first.detail
+
+
+def test_shards_whose_factors_differ_by_rounding_have_one_factor():
+    halves = [Shard(WEIGHT[:24], (48, 48), (((r, r + 24),), ((0, 48),))) for r in (0, 24)]
+    actual = torch.cat([0.5 * WEIGHT[:24], 0.4998 * WEIGHT[24:]])
+    assert not shard_factors(actual, WEIGHT, list(enumerate(halves)))
+    assert shard_factors(
+        actual * torch.arange(3, 5).repeat_interleave(24)[:, None], WEIGHT, list(enumerate(halves))
+    )
 
 
 def test_a_wrong_learning_rate_reads_as_both_sides_values():

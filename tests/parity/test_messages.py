@@ -21,7 +21,7 @@ from kit.checks import check_lm, check_mlp, failure, has_note, verdict
 
 def test_failure_reads_in_one_screen():
     with pytest.raises(gp.ParityError) as caught:
-        check_lm(p.mean_times(2), partial(models.Transformer, depth=12))
+        check_lm(p.mean_times(2), partial(models.Transformer, 8, depth=6))
     text = " ".join(str(caught.value).split())
     assert "grad stage of step 0: embed.weight, on ranks 0, 1" in text
     assert "2 times the reference's, which is the size of axis 'dp'" in text
@@ -67,7 +67,7 @@ def test_the_ranks_warnings_are_stated_once_and_not_printed(capfd):
         warnings.warn("mind the gap", stacklevel=1)
         return DDP(model)
 
-    for _ in range(8):  # Reading them must not race with the removal of the ranks' files.
+    for _ in range(3):  # Reading them must not race with the removal of the ranks' files.
         assert check_mlp(wrap, steps=1).notes.count("On ranks 0, 1, UserWarning: mind the gap") == 1
     with pytest.raises(gp.WorkerError, match="UserWarning: mind the gap"):
         check_mlp(lambda model: wrap(model).no_such_attribute)

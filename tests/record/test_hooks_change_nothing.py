@@ -35,6 +35,8 @@ SET_UPS = {
 
 
 def run(ctx, set_up, record):
+    torch.compiler.reset()
+    counters.clear()
     model = SET_UPS[set_up](seeded_net(ctx), ctx)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     hooks = [gp.record_collectives(), gp.record_sharding(model), gp.record_memory()]
@@ -52,8 +54,7 @@ def run(ctx, set_up, record):
 
 @pytest.mark.parametrize("set_up", SET_UPS)
 def test_bits_graphs_and_graph_breaks_stay_the_same(set_up):
-    plain = gp.run_on_ranks(lambda ctx: run(ctx, set_up, record=False))[0]
-    recorded = gp.run_on_ranks(lambda ctx: run(ctx, set_up, record=True))[0]
+    plain, recorded = gp.run_on_ranks(lambda ctx: [run(ctx, set_up, on) for on in (False, True)])[0]
     assert plain[0]["graphs"] > 0
     assert recorded[:2] == plain[:2]
     collectives, sharding, memory = recorded[2]

@@ -68,6 +68,13 @@ def test_the_heat_map_marks_the_tensors_and_the_step_that_fail():
     assert [name.text for name in having(page, "failing")] == ["2.weight", "2.bias"]
 
 
+def test_collectives_that_disagree_are_marked_too():
+    finding = replace(failing().findings[0], stage="collectives", name="all_reduce 4")
+    page = parse(replace(failing(), findings=[finding], losses=[1.0], reference_losses=[1.0]))
+    assert cells(page, "all_reduce 4")["collectives"] == ["failed"]
+    assert "The check ended in its first step." in text_of(page)
+
+
 def test_the_loss_has_columns_of_its_own():
     line = cells(parse(passing()), "loss")
     assert "absent" not in line["loss"] and set(line["grad"]) == {"absent"}
@@ -101,18 +108,14 @@ def test_a_failure_that_is_not_a_number_is_marked_too():
 
 
 def test_a_thousand_parameters_fold_around_the_one_that_fails():
-    def deep():
-        return nn.Sequential(*(Residual() for _ in range(500)))
+    def at(block, records):
+        own = (record for record in records if record.name.startswith("2."))
+        return [replace(record, name=f"{block}{record.name[1:]}") for record in own]
 
-    class Residual(nn.Linear):
-        def __init__(self):
-            super().__init__(8, 8)
-
-        def forward(self, x):
-            return x + super().forward(x) / 100
-
-    report = failure(check, scaling_at_step_1(2, DistributedDataParallel), deep, steps=2)
-    page = parse(report)
+    right = [replace(comparison, error=0.0) for comparison in failing().comparisons]
+    comparisons = [comparison for block in range(500) for comparison in at(block, right)]
+    report = replace(failing(), comparisons=comparisons, findings=at(499, failing().findings))
+    page = parse(report := replace(report, sharding=[], collectives=[]))
     [group] = opened(page)
     assert [name.text for name in having(group, "failing")][1:] == ["499.weight", "499.bias"]
     assert len(having(page, "member")) == 1000

@@ -8,6 +8,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import gradparity as gp
+from catalogue import by_hand
+from kit.checks import check_mlp
 from kit.programs import mlp, rows
 
 
@@ -91,3 +93,9 @@ def test_wrong_restarts():
         check(gp.Restart(after=1, world_size=2), mesh={"dp": 2, "tp": 2})
     with pytest.raises(TypeError, match="save and load together"):
         gp.Restart(after=1, save=print)
+
+
+def test_plain_shards_need_a_checkpoint_of_their_own():
+    with pytest.raises(gp.WorkerError, match=r"parts of gate_up.weight.*Restart\(save="):
+        restart = gp.Restart(after=1)
+        check_mlp(by_hand.gated_in_parallel, by_hand.Gated, mesh={"tp": 2}, restart=restart)

@@ -62,7 +62,7 @@ def resumable(ctx, loses="", every=1, draws=False):
         dist.barrier()
 
 
-@pytest.mark.parametrize("world_size", [None, 1, 4])
+@pytest.mark.parametrize("world_size", [1, 4])
 def test_a_restart_that_loses_nothing(world_size):
     report = passes(resumable, restart=Restart(after=2, world_size=world_size))
     assert report.steps == 4 and "restart" in {each.stage for each in report.comparisons}

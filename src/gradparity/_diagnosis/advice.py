@@ -199,8 +199,8 @@ BY_STAGE = {
             "the optimizer and the scheduler step, and whatever rescales gradients in the step."
         ),
         "replicas_differ": (
-            "The ranks had the same gradients and stepped differently: look for a step, a setting "
-            "or a random number that depends on the rank."
+            "The ranks had the same gradients and stepped differently: look for a step or a "
+            "setting that depends on the rank. Stochastic rounding needs one seed on all replicas."
         ),
         "missing": (
             "The ranks did not move it: look for a zero_grad before the step, a skipped step, or "

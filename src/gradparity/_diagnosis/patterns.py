@@ -33,9 +33,8 @@ def from_values(finding: Finding, failure: Failure, evidence: Evidence) -> Findi
     what = "change" if evidence.before is not None else "value"
     if math.isinf(distance.error) and not failure.value.isfinite().all():
         count = int((~failure.value.isfinite()).sum())
-        return replace(
-            finding, cause="non_finite", detail=f"{count} of its elements are not finite"
-        )
+        detail = f"it is not finite in {count} of {failure.value.numel()} elements"
+        return replace(finding, cause="non_finite", detail=detail if failure.value.dim() else "")
     if differing := _differing_replicas(finding, failure):
         return differing
     if distance.size and not failure.actual.any():

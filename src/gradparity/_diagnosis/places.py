@@ -25,6 +25,7 @@ PURE_FACTOR = 100
 # In a wrong row, this share of the elements is wrong. Fewer are single elements that stand out.
 _FILLED = 0.25
 _MOST_RUNS = 4
+_SAME_FACTOR = 1e-3
 
 
 def if_localized(finding: Finding, failure: Failure) -> Finding | None:
@@ -52,15 +53,16 @@ def unless_localized(finding: Finding) -> Finding:
 
 def shard_factors(actual: Tensor, expected: Tensor, shards: Sequence[Held]) -> str:
     """Says so if each shard is off by a factor of its own."""
-    factors = {}
+    factors, doubt = {}, 0.0
     for shard, ranks in _shards(shards):
         distance = measure(take(actual, shard), take(expected, shard))
         if not distance.is_factor(PURE_FACTOR) or take(expected, shard).numel() < FEW_ELEMENTS:
             return ""
-        factors[ranks[0]] = f"{1 + distance.offset:.4g}"
-    if len(set(factors.values())) < 2:
+        factors[ranks[0]] = 1 + distance.offset
+        doubt = max(doubt, distance.residual / distance.size, _SAME_FACTOR * abs(factors[ranks[0]]))
+    if not factors or max(factors.values()) - min(factors.values()) <= doubt:
         return ""
-    listed = ", ".join(f"{factor} on rank {rank}" for rank, factor in list(factors.items())[:4])
+    listed = ", ".join(f"{factor:.4g} on rank {rank}" for rank, factor in list(factors.items())[:4])
     return f"each shard has a factor of its own ({listed}), as if each rank used its own norm"
 
 

@@ -22,10 +22,13 @@ from gradparity._randomness import derive_seed, seed_all
 from gradparity._shards.assemble import Gathered
 from gradparity._shards.digests import digest
 from gradparity._tolerance.compare import Verdict, compare
+from gradparity._tolerance.distance import fingerprint, gap
 from gradparity._tolerance.noise import Tensors
 from gradparity._tolerance.values import exactly
 
 _LOST = {"data": "the position in the data", "optimizer_state": "the optimizer's state"}
+# Replicas may drift by rounding, but shards have nothing in common.
+_COMPARED_ELEMENTS, _LARGEST_DRIFT = 64, 0.5
 
 
 def weights_digest(weights: Tensors, names: Collection[str]) -> str:
@@ -136,9 +139,31 @@ class Checkpointing:
 def save_checkpoint(model: nn.Module, ctx: Context) -> None:
     import torch.distributed.checkpoint as dcp  # A second to import, so only if it is used.
 
-    dcp.save(_state_of(model, ctx), checkpoint_id=ctx.folder / "checkpoint")  # type: ignore[attr-defined]
+    state = _state_of(model, ctx)
+    _require_labelled_shards(model, state["model"])
+    dcp.save(state, checkpoint_id=ctx.folder / "checkpoint")  # type: ignore[attr-defined]
     if dist.get_rank() == 0:
         torch.save([each.state_dict() for each in _schedulers(ctx)], ctx.folder / "schedulers.pt")
+
+
+def _require_labelled_shards(model: nn.Module, weights: Mapping[str, Any]) -> None:
+    """The checkpoint takes plain tensors of one name for replicas, and saves only one of them."""
+    buffers = {name.rpartition(".")[2] for name, _ in model.named_buffers()}
+    own = {
+        name: fingerprint(value)[:_COMPARED_ELEMENTS]
+        for name, value in weights.items()
+        if type(value) is torch.Tensor and value.numel() and name.rpartition(".")[2] not in buffers
+    }
+    by_rank: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(by_rank, own)
+    for name in own:
+        first, *others = (held[name] for held in by_rank if name in held)
+        if any(gap({name: other}, {name: first}) > _LARGEST_DRIFT for other in others):
+            raise ValueError(
+                f"The ranks hold different parts of {name} as plain tensors, of which "
+                "torch.distributed.checkpoint would save only one. Pass your own checkpoint as "
+                "Restart(save=..., load=...)."
+            )
 
 
 def load_checkpoint(model: nn.Module, ctx: Context) -> None:

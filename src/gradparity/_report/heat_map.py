@@ -120,9 +120,8 @@ def _cells(comparisons: Sequence[Comparison], findings: Sequence[Finding]) -> It
     for c in comparisons:
         yield Cell(c.name, c.stage, c.step, c.ratio)
     for f in findings:
-        if f.stage != "collectives":
-            ratio = Comparison(f.stage, f.step, f.name, f.error, f.tolerance, "").ratio
-            yield Cell(f.name, f.stage, f.step, ratio, f.cause)
+        ratio = Comparison(f.stage, f.step, f.name, f.error, f.tolerance, "").ratio
+        yield Cell(f.name, f.stage, f.step, ratio, f.cause)
 
 
 def _column_order(column: Column) -> tuple[int, str, int]:

@@ -116,7 +116,8 @@ def _loss_chart(report: Report) -> _LossChart | None:
     middle = min(finite) / 2 + max(finite) / 2
     reach = abs(middle) * _NARROWEST_AXIS
     ends = [*finite, *filter(math.isfinite, (middle - reach, middle + reach))]
-    caption = " ".join([_largest_gap(report), *_gaps_in(curves)])
+    alone = ["The check ended in its first step."] * (len(report.losses) == 1 < report.steps)
+    caption = " ".join([*alone, _largest_gap(report), *_gaps_in(curves)])
     return _LossChart(curves, len(report.losses), low=min(ends), high=max(ends), caption=caption)
 
 

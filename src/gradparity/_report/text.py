@@ -68,7 +68,9 @@ def _failure_rows(report: Report) -> list[Row]:
 
 def _success_rows(report: Report) -> list[Row]:
     stages = ", ".join(dict.fromkeys(comparison.stage for comparison in report.comparisons))
-    rows = [("compared", f"{counted(len(report.comparisons), 'tensor')}, in {stages}")]
+    rows = [
+        ("compared", f"{counted(len(report.comparisons), 'tensor')} over all steps, in {stages}")
+    ]
     worst = report.worst
     if worst is not None and worst.error:
         where = f"{worst.name}, {worst.stage} stage of step {worst.step}"
@@ -94,7 +96,9 @@ def _could_hide(report: Report, what: str) -> str:
     parts = []
     if seen:
         typical, worst = statistics.median_high(seen.values()), max(seen, key=seen.__getitem__)
-        parts.append(f"{typical:.1g} of a typical one's norm, {seen[worst]:.1g} in {worst}")
+        share, most = f"{typical:.1g}", f"{seen[worst]:.1g}"
+        typically = f"{share} of a typical one's norm, {most} in {worst}"
+        parts.append(f"{share} of a tensor's norm" if share == most else typically)
     if noise := [name for name in by_name if name not in seen]:
         parts.append(f"any fault in {some(noise, 2)} (all noise)")
     return f"in {what}: {'; '.join(parts)}" if parts else ""
