@@ -6,6 +6,7 @@ python benchmarks/gpu.py [0.1B] [1B] [3B] [densenet] [tensors]
 import argparse
 import gc
 import threading
+import time
 import warnings
 from contextlib import contextmanager
 from functools import partial
@@ -111,13 +112,13 @@ def bare_seconds(size, ids):
 
 
 def check_llama(size, wrapper, ids, reference):
-    """Returns the origin, if the check fails."""
-    arguments = partial(llama, size), wrapper, ADAMW, ids, STEPS
+    """Returns the seconds, and the origin if the check fails."""
+    arguments, start = (partial(llama, size), wrapper, ADAMW, ids, STEPS), time.perf_counter()
     try:
         gp.check_parity(*arguments, loss_fn=language_loss, device="cuda", **REFERENCES[reference])
     except gp.ParityError as error:
-        return error.report.origin
-    return None
+        return time.perf_counter() - start, error.report.origin
+    return time.perf_counter() - start, None
 
 
 def time_llama(size):
@@ -131,11 +132,10 @@ def time_llama(size):
     )
     runs = [(sharded, name) for name in REFERENCES] + [(faulty, "like for like")]
     for wrapper, reference in runs[:1] if size == "3B" else runs:
-        origins = []
         with peaks() as peak:
-            seconds = timed(lambda: origins.append(check_llama(size, wrapper, ids, reference)))  # noqa: B023
-        assert (origins[0] is None) == (wrapper is sharded), origins
-        verdict = f"a failure at {origins[0].module}" if origins[0] else "a pass"
+            seconds, origin = check_llama(size, wrapper, ids, reference)
+        assert (origin is None) == (wrapper is sharded), origin
+        verdict = f"a failure at {origin.module}" if origin else "a pass"
         print(
             f"  {verdict}, {reference}: {seconds:.1f} s = {seconds / bare:.2f} x. Peak ÷ weights: "
             f"caller {peak['caller'] / weights:.1f}, whole GPU {peak['GPU'] / weights:.1f}",
@@ -145,31 +145,29 @@ def time_llama(size):
 
 def time_unrepeatable(name, check):
     """With torch's defaults, against the same check with kernels that repeat themselves."""
-
-    def seconds(is_deterministic):
+    torch.utils.deterministic.fill_uninitialized_memory = False
+    seconds = {}
+    for is_deterministic in (False, True):
         torch.use_deterministic_algorithms(is_deterministic, warn_only=True)
-        torch.utils.deterministic.fill_uninitialized_memory = False
-        reports = []
-        taken = timed(lambda: reports.append(check()))
-        assert is_deterministic != any(
-            exemption.kind == "unrepeatable_kernels" for exemption in reports[0].exemptions
-        )
-        return taken
-
-    seconds(True)  # loads the kernels
-    usual, repeating = seconds(False), seconds(True)
+        start = time.perf_counter()
+        kinds = {exemption.kind for exemption in check().exemptions}
+        seconds[is_deterministic] = time.perf_counter() - start
+        if is_deterministic == ("unrepeatable_kernels" in kinds):
+            print(f"{name}: no fair ratio, since with {is_deterministic=} it gave {kinds}")
     torch.use_deterministic_algorithms(False)
+    usual, repeating = seconds.values()
     print(f"{name}: {usual:.1f} s ÷ {repeating:.1f} s = {usual / repeating:.2f}", flush=True)
 
 
 def check_densenet():
-    from torchvision.models import densenet121
+    """At this size, cuDNN picks kernels that do not repeat themselves."""
+    from timm import create_model
 
     return gp.check_parity(
-        densenet121,
+        partial(create_model, "densenet121"),
         DDP,
         partial(torch.optim.SGD, lr=0.01, momentum=0.9),
-        (torch.randn(16, 3, 128, 128), torch.randint(1000, (16,))),
+        (torch.randn(8, 3, 64, 64), torch.randint(1000, (8,))),
         loss_fn=lambda model, batch: cross_entropy(model(batch[0]), batch[1]),
         device="cuda",
     )
@@ -181,12 +179,12 @@ class ManyTensors(nn.Module):
     def __init__(self, layers=1000, width=32):
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(layers))
+        self.register_buffer("picks", torch.randint(width, (1 << 14,)))
 
     def forward(self, values):
         for layer in self.layers:
-            values = values + layer(values).tanh() / 30
-        picks = torch.arange(1 << 14, device=values.device)
-        return values.index_select(0, picks % len(values)) * picks.cos()[:, None]
+            values = values.add(layer(values), alpha=0.003)
+        return values.index_select(1, self.picks)
 
 
 def check_many_tensors():

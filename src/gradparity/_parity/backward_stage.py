@@ -280,7 +280,10 @@ def _sharpened(
         if (result.verdict.resolution or 0) >= _BLUNT
     }
     noise = Noise(blunt, replay.backward_replays())
-    again = {result.name: result for result in compare(actual, blunt, replace(rule, noise=noise))}
+    # The ranks' own hook may yet mend the failures, and the others would then decide.
+    has_failed = not (replay.check.overrides.after_backward or all(r.passed for r in results))
+    rule = replace(rule, noise=noise, has_failed=has_failed)
+    again = {result.name: result for result in compare(actual, blunt, rule)}
     return [again.get(result.name, result) for result in results]
 
 

@@ -108,6 +108,18 @@ def measure_stack(actual: Tensor, expected: Tensor) -> list[Distance]:
     return distances
 
 
+def measure_whole(actual: Tensor, expected: Tensor) -> Distance:
+    """Without rows and columns, which take most of the time, above all in a long vector."""
+    sums = torch.zeros(3, dtype=torch.float64, device=expected.device)
+    for left, right in chunks(actual, expected):
+        error, own = (left - right).reshape(-1), right.reshape(-1)
+        sums += torch.stack([error @ error, own @ own, error @ own])
+    squares, size, dot = sums.tolist()
+    if not math.isfinite(squares + size):
+        return measure(actual, expected)
+    return Distance(math.sqrt(squares), math.sqrt(size), dot / size if size else 0.0, 0.0)
+
+
 def _where_not_finite(actual: Tensor, expected: Tensor, size: float) -> Distance:
     actual = actual.to(expected.device)
     alike = ~expected.isfinite() & ((actual == expected) | (actual.isnan() & expected.isnan()))
@@ -204,7 +216,7 @@ def chunks(*tensors: Tensor) -> Iterator[list[Tensor]]:
 
 
 def _sums(actual: Tensor, expected: Tensor) -> tuple[Slices, Slices, Tensor]:
-    """For each entry of two stacks, on the CPU. It waits for a GPU only once."""
+    """For each entry of two stacks. Few sums are moved to the CPU, where calls are cheaper."""
     lefts, rights = (torch.view_as_real(t) if t.is_complex() else t for t in (actual, expected))
     count, height = len(rights), expected.shape[1] if expected.dim() > 1 else 1
     lefts, rights = lefts.reshape(count, height, -1), rights.reshape(count, height, -1)
@@ -219,7 +231,8 @@ def _sums(actual: Tensor, expected: Tensor) -> tuple[Slices, Slices, Tensor]:
         by_row.append(both.square_().sum(3))
         by_column += both.sum(2)
     dots = torch.stack(along, 1).expand(2, -1, -1)
-    errors, sizes = torch.cat([*by_row, by_column, dots], 2).cpu()
+    sums = torch.cat([*by_row, by_column, dots], 2)
+    errors, sizes = sums.cpu() if sums.numel() <= _ELEMENTS_AT_ONCE["cpu"] else sums
     columns = slice(height, height + width)
     return (
         Slices(errors[:, :height], sizes[:, :height]),
@@ -238,7 +251,7 @@ def _wide(rows: Slices, columns: Slices) -> list[Slices | None]:
     if not wide:
         return [None] * len(rows.sizes)
     errors, sizes = torch.cat([s.errors for s in wide], 1), torch.cat([s.sizes for s in wide], 1)
-    return [Slices(*pair) for pair in zip(errors, sizes, strict=True)]
+    return [Slices(*pair) for pair in zip(errors.cpu(), sizes.cpu(), strict=True)]
 
 
 def gap(
@@ -259,10 +272,13 @@ def gap(
             else:
                 yield name, (left, right)
 
-    for _, sides in stacks(pairs()):
-        for distance in measure_stack(*sides):
-            errors.append(distance.error)
-            sizes.append(distance.size)
+    for names, (lefts, rights) in stacks(pairs()):
+        if len(names) == 1:
+            distances = [measure_whole(lefts[0], rights[0])]
+        else:
+            distances = measure_stack(lefts, rights)
+        errors += [distance.error for distance in distances]
+        sizes += [distance.size for distance in distances]
     error, size = math.hypot(*errors), math.hypot(*sizes)
     if not error:
         return 0.0

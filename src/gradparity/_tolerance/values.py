@@ -109,6 +109,8 @@ class ValueTolerance:
     """That of a dtype in which both sides compute, but with other kernels."""
     factor_roundings: int = 1
     """How many roundings can add up to a common factor."""
+    has_failed: bool = False
+    """Whether the stage fails whatever this rule finds, so that a search would only cost time."""
 
     def __call__(self, tensors: Iterable[tuple[str, Tensor]]) -> list[Verdict]:
         looks = self._first_looks(tensors)
@@ -127,8 +129,10 @@ class ValueTolerance:
         while pending and self.noise.draw_modelled():
             decide(self._against_models)
         decide(self._against_smooth_noise)
+        if self.has_failed:
+            decide(partial(self._against_noisiest, _OPPOSITE), is_last=True)
         if any(map(self._is_beyond_rounding, pending.values())):
-            decide(self._against_strong_replays, is_last=True)
+            decide(partial(self._against_noisiest, _OPPOSITE + _STRONG), is_last=True)
         decide(partial(self._without_jumps, _OPPOSITE + _SHORT_SEARCH))
         decide(partial(self._without_jumps, _OPPOSITE + _SEARCH), is_last=True)
         return [verdicts[index] for index in range(len(verdicts))]
@@ -215,14 +219,14 @@ class ValueTolerance:
     def _is_beyond_rounding(self, tensor: _Pending) -> bool:
         if self.noise.replays.unit > _STRONG_NEEDS_UNIT_BELOW:
             return False
-        if self._against_strong_replays(tensor).passed:
+        if self._against_noisiest(_OPPOSITE + _STRONG, tensor).passed:
             return False
         strong = self.noise.samples(tensor.name, _STRONG)
         reach = max((sample.distance.error for sample in strong), default=0.0)
         return tensor.distance.error > MARGIN * reach or tensor.distance.is_factor(_PURE_FACTOR)
 
-    def _against_strong_replays(self, tensor: _Pending) -> Verdict:
-        samples = self.noise.samples(tensor.name, _OPPOSITE + _STRONG)
+    def _against_noisiest(self, perturbations: Sequence[Perturbation], tensor: _Pending) -> Verdict:
+        samples = self.noise.samples(tensor.name, perturbations)
         return self._judge(tensor, max((s.noise for s in samples), default=0.0), samples)
 
     def _without_jumps(self, perturbations: Sequence[Perturbation], tensor: _Pending) -> Verdict:
