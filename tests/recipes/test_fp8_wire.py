@@ -5,9 +5,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gradparity._recipes.fp8 import Wire, dequantize, quantize
+from gradparity._recipes.fp8 import FLOAT8, Wire, quantize
 
 pytestmark = pytest.mark.cpu_only
+
+
+def round_trip(values):
+    payload, scales = quantize(values, [len(values)])
+    return payload.view(FLOAT8).float() * scales
 
 
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=8), st.integers(1, 9))
@@ -33,10 +38,10 @@ def test_scales_stay_cheap_on_a_thousand_ranks():
 @pytest.mark.parametrize("magnitude", [1e-35, 1e-8, 1.0, 1e37])
 def test_the_error_does_not_depend_on_the_magnitude(magnitude):
     values = torch.randn(1000, generator=torch.Generator().manual_seed(0)) * magnitude
-    error = (dequantize(*quantize(values)) - values).double().norm()
+    error = (round_trip(values) - values).double().norm()
     assert error < 0.03 * values.double().norm()
 
 
 @pytest.mark.parametrize("values", [torch.zeros(5), torch.zeros(0)])
 def test_zeros_stay_zeros(values):
-    assert torch.equal(dequantize(*quantize(values)), values)
+    assert torch.equal(round_trip(values), values)

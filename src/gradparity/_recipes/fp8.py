@@ -7,6 +7,7 @@ values, then one float32 scale for each tensor that has elements in it.
 # No `from __future__ import annotations` here: DDP compares a hook's annotations with classes.
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -49,6 +50,9 @@ class Wire:
 
     def blank_rows(self, count: int, device: torch.device) -> Tensor:
         return torch.zeros(count, self._width, dtype=torch.uint8, device=device)
+
+    def values(self, rows: Tensor) -> Tensor:
+        return rows[..., : self._chunk]
 
     def scales(self, rows: Tensor) -> Tensor:
         """A view of the scales of one row or of several, in the order of the segments."""
@@ -101,65 +105,66 @@ def fp8_compress_hook(
         return _average_one(state, *bucket)
     buffer, params = bucket.buffer(), bucket.parameters()
     _require_dense_and_real(buffer, *params)
-    grads = buffer.split([param.numel() for param in params])
     with _beside_backward(buffer.device):
-        _average(state, params, grads)
+        _average(state, params, buffer)
         return _finished(buffer)
 
 
 def _average_one(state: Fp8HookState, grad: Tensor, param: Tensor) -> torch.futures.Future[Tensor]:
     """DDP's Python reducer passes one gradient in place of a bucket, and awaits no future."""
     _require_dense_and_real(grad)
-    flat = grad.flatten()
-    _average(state, [param], [flat])
+    flat = grad.detach().flatten()
+    _average(state, [param], flat)
     return _finished(grad.copy_(flat.view(grad.shape)))
 
 
-def _average(state: Fp8HookState, params: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
+def _average(state: Fp8HookState, params: Sequence[Tensor], flat: Tensor) -> None:
     """Each rank averages one chunk in fp32, so a value is rounded twice at any world size.
 
     Both collectives start from this thread: from a future's callback, those of two buckets could
     start in another order on each rank.
     """
-    group = state.process_group
-    wire = Wire([grad.numel() for grad in grads], dist.get_world_size(group))
-    quantized = [quantize(grad) for grad in grads]
+    group, sizes = state.process_group, [param.numel() for param in params]
+    wire = Wire(sizes, dist.get_world_size(group))
+    payload, scales = quantize(flat, sizes)
     if state.on_send is not None:
-        for param, (payload, scale) in zip(params, quantized, strict=True):
-            state.on_send(param, payload, scale)
-    rows = _pack(wire, quantized, grads[0].device)
+        for sent in zip(params, payload.split(sizes), scales, strict=True):
+            state.on_send(*sent)
+    rows = _pack(wire, payload, scales)
     received = torch.empty_like(rows)
     dist.all_to_all_single(received, rows, group=group, async_op=True).wait()
     mean = _mean_of_chunk(wire, received, dist.get_rank(group))
     compat.all_gather_into(rows.view(-1), mean, group)
     # A rank reads even its own chunk from the rows, which is why all ranks end with the same bits.
-    _unpack(wire, rows, grads)
+    _unpack(wire, rows, flat.split(sizes))
 
 
-def _pack(wire: Wire, quantized: Sequence[tuple[Tensor, Tensor]], device: torch.device) -> Tensor:
-    rows = wire.blank_rows(len(wire.segments), device)
-    for row, segments in zip(rows, wire.segments, strict=True):
-        for slot, segment in enumerate(segments):
-            payload, scale = quantized[segment.tensor]
-            row[segment.in_chunk] = payload[segment.in_tensor]
-            wire.scales(row)[slot] = scale
+def _pack(wire: Wire, payload: Tensor, scales: Tensor) -> Tensor:
+    rows = wire.blank_rows(len(wire.segments), payload.device)
+    chunks, by_tensor = payload.split(wire.values(rows).size(1)), scales.unbind()
+    for row, segments, chunk in zip(rows, wire.segments, chunks, strict=False):
+        if segments:
+            row[: len(chunk)] = chunk
+            wire.scales(row)[: len(segments)] = torch.stack([by_tensor[s.tensor] for s in segments])
     return rows
 
 
 def _mean_of_chunk(wire: Wire, received: Tensor, rank: int) -> Tensor:
     row = wire.blank_rows(1, received.device)[0]
-    shares = wire.scales(received) / len(received)  # before the sum, which could overflow
-    for slot, segment in enumerate(wire.segments[rank]):
-        mean = dequantize(received[:, segment.in_chunk], shares[:, slot, None]).sum(0)
-        row[segment.in_chunk], wire.scales(row)[slot] = quantize(mean)
+    if sizes := [segment.in_chunk.stop - segment.in_chunk.start for segment in wire.segments[rank]]:
+        shares = wire.scales(received) / len(received)  # before the sum, which could overflow
+        values = received[:, : sum(sizes)].view(FLOAT8).float()
+        for part, share in zip(values.split(sizes, 1), shares.split(1, 1), strict=False):
+            part.mul_(share)
+        row[: sum(sizes)], wire.scales(row)[: len(sizes)] = quantize(values.sum(0), sizes)
     return row
 
 
 def _unpack(wire: Wire, rows: Tensor, grads: Sequence[Tensor]) -> None:
-    for row, segments in zip(rows, wire.segments, strict=True):
-        for slot, segment in enumerate(segments):
-            mean = dequantize(row[segment.in_chunk], wire.scales(row)[slot])
-            grads[segment.tensor][segment.in_tensor] = mean
+    values = wire.values(rows).view(FLOAT8).float()
+    for row, scales, segments in zip(values, wire.scales(rows), wire.segments, strict=True):
+        for segment, scale in zip(segments, scales, strict=False):
+            torch.mul(row[segment.in_chunk], scale, out=grads[segment.tensor][segment.in_tensor])
 
 
 def _require_dense_and_real(*tensors: Tensor) -> None:
@@ -196,17 +201,18 @@ def _finished(result: Tensor) -> torch.futures.Future[Tensor]:
     return future
 
 
-def quantize(values: Tensor) -> tuple[Tensor, Tensor]:
-    """The uint8 payload and the scale of `values`. Never waits for the device."""
-    values = values.float()
-    largest = values.abs().amax() if values.numel() else values.new_zeros(())
-    scale = (largest / _LARGEST).clamp_min(torch.finfo(torch.float32).tiny)
+def quantize(flat: Tensor, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """The uint8 payload of tensors that lie end to end, and a scale for each.
+
+    It never waits for the device, and launches only two kernels for each tensor.
+    """
+    scaled = flat.to(torch.float32, copy=True)
+    parts = scaled.split(list(sizes))
+    largest = [torch.linalg.vector_norm(p, math.inf) if len(p) else p.sum() for p in parts]
+    scales = (torch.stack(largest) / _LARGEST).clamp_min(torch.finfo(torch.float32).tiny)
+    # This float8 has no infinity. A scale that is not finite carries it, over values that are 1.
+    for part, divisor in zip(parts, scales.nan_to_num(math.nan, math.nan), strict=True):
+        part.div_(divisor)
     # A quotient may round to just above the largest float8, which some versions cast to NaN.
-    scaled = (values / scale).clamp_(-_LARGEST, _LARGEST)
-    # This float8 has no infinity. A scale that is not finite carries it instead, or the NaN.
-    scaled.masked_fill_(~scale.isfinite(), 1.0)
-    return scaled.to(FLOAT8).view(torch.uint8), scale
-
-
-def dequantize(payload: Tensor, scale: Tensor) -> Tensor:
-    return payload.view(FLOAT8).float().mul_(scale)
+    scaled.nan_to_num_(1.0).clamp_(-_LARGEST, _LARGEST)
+    return scaled.to(FLOAT8).view(torch.uint8), scales
