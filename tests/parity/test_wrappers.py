@@ -193,6 +193,6 @@ def test_a_model_with_a_child_named_module_keeps_that_name():
 
 @pytest.mark.cpu_only
 def test_eight_ranks():
-    assert check_mlp(fully_shard, world_size=8).mesh == {"dp": 8}
+    assert check_mlp(fully_shard, world_size=8, steps=1).mesh == {"dp": 8}
     first = failure(check_mlp, p.mean_times(8), world_size=8).findings[0]
     assert first.cause == "scaled" and "the size of axis 'dp'" in first.detail

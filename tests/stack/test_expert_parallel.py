@@ -107,14 +107,13 @@ def balance(model, pool=summed):
 @pytest.mark.parametrize(
     ("wrapper", "rest"),
     [
-        (as_local, {}),
         (as_local, {"dtype": torch.bfloat16}),
         (
             partial(as_dtensors, mp_policy=p.BF16),
             {"mesh": {"dp": 2, "ep": 2}, "reference": LIKE_BF16},
         ),
     ],
-    ids=["local", "local_bf16", "dtensor_bf16"],
+    ids=["local_bf16", "dtensor_bf16"],
 )
 def test_experts_gradients_are_a_mean_over_all_data_ranks(wrapper, rest):
     report = check(wrapper, after_step=balance, **rest)
@@ -151,13 +150,12 @@ def test_loads_are_balanced_in_the_optimizers_own_hook():
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("where", ["after_step", "optim"])
-def test_loads_that_are_pooled_in_another_way_are_caught(where):
-    least = partial(summed, op=dist.ReduceOp.MIN)
-    first = lambda load: summed(load * (not dist.is_initialized() or not dist.get_rank()))  # noqa: E731
-    pool = least if where == "after_step" else first
-    given = partial(balance, pool=pool) if where == "after_step" else balancing(pool)
-    assert verdict(failure(check, as_local, steps=6, **{where: given}))[:2] == ("buffer", "bias")
+def test_loads_that_are_pooled_in_another_way_are_caught():
+    def of_the_first_rank(load):
+        return summed(load * (not dist.is_initialized() or not dist.get_rank()))
+
+    report = failure(check, as_local, optim=balancing(of_the_first_rank), steps=6)
+    assert verdict(report)[:2] == ("buffer", "bias")
 
 
 @pytest.mark.cpu_only

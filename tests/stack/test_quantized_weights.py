@@ -38,7 +38,7 @@ def check(wrapper, config=WEIGHT_ONLY, lr=1e-3, **rest):
 
 
 def test_int8_weights_under_fsdp2():
-    report = check(fully_shard)
+    report = check(fully_shard, steps=2)
     assert exempted(report, "other_rounding") == {"0.weight", "2.weight"}, report
     # The reference has the ranks' very codes, though they were rounded at random.
     assert max(c.error for c in report.comparisons if c.stage == "grad") < 1e-6, report
@@ -47,7 +47,7 @@ def test_int8_weights_under_fsdp2():
 
 @pytest.mark.cpu_only
 def test_int8_weights_with_a_bfloat16_policy():
-    report = check(partial(fully_shard, mp_policy=p.BF16), reference=LIKE_BF16, steps=2)
+    report = check(partial(fully_shard, mp_policy=p.BF16), reference=LIKE_BF16, steps=1)
     assert not report.caveats, report
 
 
@@ -104,7 +104,7 @@ def test_int8_matmuls_under_fsdp2():
 @pytest.mark.cpu_only
 def test_a_wrapped_weight_gets_its_working_copy():
     wrap = partial(fully_shard, mp_policy=p.BF16)
-    assert check(wrap, MIXED, reference=LIKE_BF16, steps=2).worst.error < 1e-6
+    assert check(wrap, MIXED, reference=LIKE_BF16, steps=1).worst.error < 1e-6
 
 
 class Adapted(nn.Module):

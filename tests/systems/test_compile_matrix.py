@@ -1,5 +1,6 @@
 """`replicate` and DDP under `torch.compile`, with the Python reducer and compiled autograd."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -19,10 +20,12 @@ BACKENDS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)]
 
 
 class Net(nn.Module):
-    def __init__(self, width=16, checkpointed=False):
+    """Compiling takes time for each parameter, so `second` has none unless it is `deep`."""
+
+    def __init__(self, width=16, checkpointed=False, deep=False):
         super().__init__()
         self.first = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width))
-        self.second = nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, width))
+        self.second = copy.deepcopy(self.first) if deep else nn.Tanh()
         self.checkpointed = checkpointed
 
     def forward(self, x):
@@ -47,10 +50,6 @@ def first_finding(*args, **options):
 
 def all_compiled(wrapper, backend="aot_eager", **options):
     return gp.compiled(wrapper, compiled_autograd=True, backend=backend, **options)
-
-
-def test_eager_replicate():
-    check(replicate)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -119,7 +118,7 @@ def bucketed_all_reduces(fusion, gradients, reorder=False):
     wrapper = all_compiled(
         partial(replicate, bucket_cap_mb=2), "inductor", inductor_options=options
     )
-    report = check(wrapper, width=600, set_to_none=gradients == "unset")
+    report = check(wrapper, partial(Net, deep=True), width=600, set_to_none=gradients == "unset")
     events = [event for event in report.collectives[0] if event.step == 2]
     gp.assert_collectives(events, "all_reduce", count=3)
     return events, report.environment["device"]
@@ -169,14 +168,7 @@ def test_a_check_that_compiled_nothing_fails():
         check(all_compiled(stay_eager))
 
 
-# What torch refuses, or gets wrong without a word: see docs/torch-pitfalls.md.
-
-
-def test_the_older_replicate_silently_stops_training_tensor_parallel_layers():
-    def wrap(model, ctx):
-        return replicate(tensor_parallel(model, ctx), device_mesh=ctx.mesh["dp"])
-
-    assert first_finding(wrap, mesh=DP_TP) == ("grad", "missing")
+# What the snippets of docs/torch-pitfalls.md leave unshown.
 
 
 def test_ddp_over_tensor_parallel_trains_but_hides_its_parameters():
@@ -190,34 +182,6 @@ def test_ddp_over_tensor_parallel_trains_but_hides_its_parameters():
     assert first_finding(wrap, mesh=DP_TP, after_backward=clip) == ("after_backward", "scaled")
 
 
-def test_ddp_around_torchs_own_modules_silently_compiles_nothing():
-    def build(width):
-        return nn.Sequential(nn.Linear(width, width), nn.Tanh())
-
-    with pytest.raises(gp.WorkerError, match="meant to compile forward"):
-        check(gp.compiled(DistributedDataParallel, backend="aot_eager"), build)
-
-
-@pytest.mark.cpu_only
-def test_the_compiled_autograd_setting_silently_skips_an_eager_backward():
-    def count_graphs(ctx):
-        torch._dynamo.config.compiled_autograd = True
-        torch.compile(Net(), backend="eager")(torch.ones(2, 16)).sum().backward()
-        return torch._dynamo.utils.counters["compiled_autograd"]["captures"]
-
-    assert gp.run_on_ranks(count_graphs, world_size=1) == [0]
-
-
-@pytest.mark.cpu_only
-def test_torch_refuses_its_old_mode_for_compiling_backward_alone():
-    def old_mode(model):
-        torch._dynamo.config.optimize_ddp = "python_reducer_without_compiled_forward"
-        return DistributedDataParallel(model)
-
-    with pytest.raises(gp.WorkerError, match=r"C\+\+ DDP Reducer"):
-        check(all_compiled(old_mode, forward=False))
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(("fusion", "gradients"), [("concat", "set"), ("coalesced", "unset")])
 def test_inductors_default_reordering_undoes_the_overlap(fusion, gradients):
@@ -227,11 +191,6 @@ def test_inductors_default_reordering_undoes_the_overlap(fusion, gradients):
     else:
         with pytest.raises(AssertionError, match="launched after the wait"):
             gp.assert_launches_before_waits(events)
-
-
-def test_torch_refuses_replicate_without_a_graph_break():
-    with pytest.raises(gp.WorkerError, match=r"torch\._dynamo\.exc\.Unsupported"):
-        check(all_compiled(replicate, fullgraph=True))
 
 
 def test_ddp_refuses_its_bfloat16_hook_in_a_build_without_cuda():

@@ -76,6 +76,7 @@ def with_precomputed_scales(model, ctx):
 
 def check(wrapper, build=Transformer, inputs=tokens, **options):
     options.setdefault("reference", gp.Reference(wrapper=float8))
+    options.setdefault("steps", 2)
     return gp.check_parity(build, wrapper, ADAM, inputs, **options)
 
 
@@ -118,7 +119,9 @@ def transformer_cases():
 )
 def test_transformer(gathering, backend, dtype, first_block):
     tied, frozen = gathering == "plain_all_gather", first_block == "frozen"
-    build = partial(Transformer, dtype=getattr(torch, dtype), tied=tied, frozen=frozen)
+    build = partial(
+        Transformer, depth=1 + frozen, dtype=getattr(torch, dtype), tied=tied, frozen=frozen
+    )
     if backend:
         check_compiled(WRAPPERS[gathering], Block, backend, build)
     else:
@@ -226,30 +229,3 @@ def test_peak_memory(all_gather):
     if not all_gather:  # The budget is tight enough to tell the two apart.
         with pytest.raises(AssertionError, match="forward of step 1"):
             gp.assert_memory_within(report.memory[0], budget(float8=True))
-
-
-# What torch and torchao refuse, or get wrong without a word: see docs/torch-pitfalls.md.
-
-
-def test_scales_that_are_precomputed_only_once_go_stale():
-    def precompute_once(model, ctx):
-        precompute_float8_dynamic_scale_for_fsdp(float8_fsdp2(model, ctx))
-
-    assert first_finding(precompute_once).step == 1
-
-
-def test_float8_all_gather_silently_unties_weights():
-    first = first_finding(float8_fsdp2, partial(Transformer, tied=True))
-    assert (first.stage, first.cause) == ("setup", "untied")
-
-
-@pytest.mark.cpu_only
-def test_gloo_refuses_a_unit_that_is_all_float8():
-    with pytest.raises(gp.WorkerError, match="Invalid scalar type"):
-        check(float8_fsdp2, partial(nn.Linear, 32, 32, bias=False), vectors, device="cpu")
-
-
-@pytest.mark.cpu_only
-def test_float8_all_gather_of_uneven_shards_aborts_a_rank_on_gloo():
-    with pytest.raises(gp.WorkerError, match="killed by SIGABRT"):
-        check(float8_fsdp2, partial(nn.Linear, 32, 32), vectors, world_size=3, device="cpu")

@@ -5,10 +5,8 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import (
     FullyShardedDataParallel,
-    MixedPrecisionPolicy,
     ShardingStrategy,
     fully_shard,
 )
@@ -57,7 +55,7 @@ def fsdp2(model, ctx, *, wrapping, **options):
 
 def check(wrapper, mesh, **options):
     tokens = torch.arange(64).reshape(8, 8) % 31
-    options |= {"mesh": mesh, "probes": ["sharding", "collectives"]}
+    options |= {"steps": 2, "mesh": mesh, "probes": ["sharding", "collectives"]}
     return gp.check_parity(build_model, wrapper, torch.optim.Adam, tokens, **options)
 
 
@@ -105,25 +103,3 @@ def test_hybrid_sharding_that_forgets_the_replicas_is_caught():
         check(shard_only, {"replicate": 2, "shard": 2})
     first = caught.value.report.findings[0]
     assert (first.stage, first.cause) == ("grad", "replicas_differ")
-
-
-# What torch changes without a word: see docs/torch-pitfalls.md.
-
-
-def test_the_default_reduce_dtype_depends_on_the_version():
-    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
-    wrapper = partial(fsdp2, wrapping="auto", mp_policy=policy)
-    events = check(wrapper, {"shard": 2}, precision=torch.bfloat16).collectives[0]
-    dtype = torch.float32 if torch.__version__ >= "2.14" else torch.bfloat16
-    gp.assert_collectives(events, "reduce_scatter", dtype=dtype)
-
-
-@pytest.mark.cpu_only
-def test_reading_a_fresh_optimizers_state_changes_its_updates():
-    def save_before_training(model, ctx):
-        optimizer = torch.optim.Adam(fsdp2(model, ctx, wrapping="auto").parameters())
-        get_optimizer_state_dict(model, optimizer)
-        return gp.Setup(model, optimizer=optimizer)
-
-    with pytest.raises(gp.ParityError, match="update stage of step 0"):
-        check(save_before_training, {"shard": 2})

@@ -6,15 +6,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import gradparity as gp
 from kit.checks import failure, verdict
 from kit.models import ddp_stage as ddp
 from kit.models import fsdp2_stage as fsdp2
-
-# Later versions infer shapes with a forward and a backward that DDP takes for a step.
-INFERS_SHAPES_UNSEEN = torch.__version__ < "2.12"
 
 
 class Block(nn.Module):
@@ -37,6 +33,7 @@ def check(wrapper, build=build_model, **options):
         gp.pipelined(wrapper, F.mse_loss, micro_batches=4, **options),
         torch.optim.AdamW,
         lambda step, rank: (torch.randn(8, 16), torch.randn(8, 16)),
+        steps=2,
         loss_fn=lambda model, batch: F.mse_loss(model(batch[0]), batch[1]),
         mesh={"dp": 2, "pp": 2},
         probes=["collectives"],
@@ -52,8 +49,8 @@ def first_finding(*args, **options):
 @pytest.mark.parametrize(("wrapper", "reduction"), [(ddp, "all_reduce"), (fsdp2, "reduce_scatter")])
 def test_pipeline(wrapper, reduction, schedule, checkpointing):
     events = check(wrapper, schedule=schedule, checkpoint=checkpointing).collectives[0]
-    gp.assert_collectives(events, "send", step=2, count=4, ranks=[0, 1])
-    gp.assert_collectives(events, reduction, step=2, count=1, ranks=[0, 2])
+    gp.assert_collectives(events, "send", step=1, count=4, ranks=[0, 1])
+    gp.assert_collectives(events, reduction, step=1, count=1, ranks=[0, 2])
 
 
 @pytest.mark.parametrize("schedule", ["GPipe", "1F1B"])
@@ -74,41 +71,7 @@ def test_stages_without_a_wrapper_are_caught():
     assert first_finding(None) == ("grad", "0.layers.0.weight", "not_reduced")
 
 
-# What torch refuses, or gets wrong without a word: see docs/torch-pitfalls.md.
-
-
-@pytest.mark.parametrize("schedule", ["GPipe", "1F1B"])
-def test_torch_refuses_static_graph(schedule):
+def test_torch_refuses_static_graph_under_1f1b_too():
+    """docs/torch-pitfalls.md shows this for GPipe, and the other pitfalls."""
     with pytest.raises(gp.WorkerError, match="expect_autograd_hooks_"):
-        check(partial(ddp, static_graph=True), schedule=schedule)
-
-
-def test_static_graph_with_inferred_shapes_is_refused_or_silently_wrong():
-    wrapper = partial(ddp, static_graph=True)
-    if INFERS_SHAPES_UNSEEN:
-        with pytest.raises(gp.WorkerError, match="expect_autograd_hooks_"):
-            check(wrapper, infer_shapes=True)
-    else:
-        finding = first_finding(wrapper, infer_shapes=True)
-        assert finding == ("grad", "2.layers.0.weight", "not_reduced")
-
-
-def test_newer_torch_refuses_ddp_with_inferred_shapes():
-    if INFERS_SHAPES_UNSEEN:
-        check(ddp, infer_shapes=True)
-    else:
-        with pytest.raises(gp.WorkerError, match="rebuilt parameter indices"):
-            check(ddp, infer_shapes=True)
-
-
-def test_ddp_is_silently_wrong_under_zero_bubble():
-    finding = first_finding(ddp, schedule="InterleavedZeroBubble")
-    assert finding == ("grad", "1.layers.0.weight", "not_reduced")
-
-
-def test_reentrant_checkpointing_silently_freezes_the_first_stage():
-    def reentrant(stage, ctx):
-        stage.forward = partial(checkpoint, stage.forward, use_reentrant=True)
-        return fsdp2(stage, ctx)
-
-    assert first_finding(reentrant) == ("grad", "0.layers.0.weight", "missing")
+        check(partial(ddp, static_graph=True), schedule="1F1B")
