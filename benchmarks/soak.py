@@ -1,6 +1,6 @@
 """Many mixed checks in one process: are the verdicts right, and does anything pile up?
 
-python benchmarks/soak.py [--checks 1000]
+python benchmarks/soak.py [--checks 1000] [--reuse-ranks]
 """
 
 import argparse
@@ -18,6 +18,7 @@ import psutil
 import gradparity as gp
 from catalogue import ENTRIES, models
 from catalogue.entries import on_mlp
+from gradparity._launch.local import stop_kept_ranks
 
 CRASHES = {"raises": lambda model: 1 / 0, "dies": lambda model: os._exit(3)}
 
@@ -34,6 +35,7 @@ def is_right(entry, seed):
 
 
 def resources():
+    stop_kept_ranks()  # Whether any are waiting depends on the last check.
     gc.collect()
     family = [psutil.Process(), *psutil.Process().children(recursive=True)]
     folders = (Path(tempfile.gettempdir()), Path("/dev/shm"))
@@ -49,7 +51,9 @@ def resources():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--checks", type=int, default=1000)
-    count = parser.parse_args().checks
+    parser.add_argument("--reuse-ranks", action="store_true")
+    args = parser.parse_args()
+    count, os.environ["GRADPARITY_REUSE_RANKS"] = args.checks, str(int(args.reuse_ranks))
     warnings.simplefilter("ignore")
     small = [entry for entry in ENTRIES if entry.describe()["inputs"] is models.vectors]
     kinds, wrong = [*small, *CRASHES], 0
