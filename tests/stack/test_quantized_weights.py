@@ -51,6 +51,12 @@ def test_int8_weights_with_a_bfloat16_policy():
     assert not report.caveats, report
 
 
+@pytest.mark.cpu_only
+def test_a_weight_that_only_the_ranks_quantize_is_explained():
+    first = failure(check_mlp, partial(quantize_, config=WEIGHT_ONLY())).findings[0]
+    assert first.cause == "precision" and "on the ranks only" in first.detail
+
+
 def lost_on_one_rank(before, exact):
     return before if dist.get_rank() else None
 

@@ -39,11 +39,8 @@ def check_setup(check: Check, events: Sequence[SetupDone]) -> State:
     check.card.score("setup", 0, results)
     failed = [result for result in results if not result.passed]
     found |= {f.name: f for f in diagnose("setup", 0, failed, actual, expected, check.evidence())}
-    for name in found.keys() & plain.params.keys():
-        if _is_quantized_twice(plain.params[name], actual.get(name)):
-            detail = (
-                "it was quantized a second time, as by DDP's first broadcast: pass init_sync=False"
-            )
+    for name in {result.name for result in failed if not result.problem} & plain.params.keys():
+        if detail := _quantized_otherwise(plain.params[name], actual.get(name)):
             found[name] = replace(found[name], cause="precision", factor=None, detail=detail)
     if found:
         raise Mismatch([found[name] for name in dict.fromkeys([*own, *found]) if name in found])
@@ -57,11 +54,19 @@ def check_setup(check: Check, events: Sequence[SetupDone]) -> State:
     )
 
 
-def _is_quantized_twice(param: Tensor, actual: FullTensor | None) -> bool:
-    if actual is None or not is_quantized(param) or (again := quantized_again(param)) is None:
-        return False
-    tensors = [replica.tensor.to(again.device) for replica in actual.replicas]
-    return not same_bits(again, plain_data(param)) and any(same_bits(t, again) for t in tensors)
+def _quantized_otherwise(param: Tensor, actual: FullTensor | None) -> str:
+    if actual is None or not actual.replicas:
+        return ""
+    if not is_quantized(param):
+        only = "it is quantized on the ranks only: do that in ref_builder"
+        return only if any(shard.memory for _, shard in actual.shards) else ""
+    again = quantized_again(param)
+    if again is None or same_bits(again, plain_data(param)):
+        return ""
+    twice = "it was quantized a second time, as by DDP's first broadcast: pass init_sync=False"
+    return (
+        twice if any(same_bits(r.tensor.to(again.device), again) for r in actual.replicas) else ""
+    )
 
 
 def _require_weights(check: Check) -> None:

@@ -163,7 +163,9 @@ class UpdateCheck:
         if not update.skipped:
             stepper.update(update.random)
             if drew_numbers(update.random, random_state(stepper.device)):
-                gaps = widest_gaps(plain.params)
+                gaps = widest_gaps(
+                    {n: p for n, p in plain.params.items() if n not in self.tolerances}
+                )
             elif is_coarse:
                 self._rounded_away.count(plain.params, before, settings)
             self.has_moved = self.has_moved or any(
