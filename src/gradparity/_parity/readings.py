@@ -110,6 +110,8 @@ class SplitQuestion:
         if self.replay.step > 0 and self._has_same_loss(whole):
             return 0.0
         joined = self._run(whole)
+        if joined is not None and self._agrees_despite_tf32(joined):
+            return 0.0
         found = None if joined is None else self._gap(joined, self._split)
         reference = self.replay.check.reference
         if found and reference.recipe.loss_fn is None and self.other_replayer is None:
@@ -188,15 +190,28 @@ class SplitQuestion:
         return self._run(joined_readings(starts[0], join)[0].starts, backward=False) is not None
 
     def _has_same_loss(self, whole: Sequence[Start]) -> bool:
-        split, is_reusable = self._frozen or (), self._is_reusable
+        joined = self._loss(whole)
+
+        def is_same(apart: float) -> bool:
+            return math.isclose(apart, joined, rel_tol=first_bound(torch.float32) / 4)
+
+        if self._is_reusable_but_for_tf32 and is_same(_mean_loss(self.per_rank)):
+            return True
+        return not self._is_reusable and is_same(self._loss(self._frozen or ()))
+
+    def _loss(self, starts: Sequence[Start]) -> float:
+        """NaN if it cannot be had."""
+        arithmetic = self._arithmetic  # It may run a pass of its own.
         # No backward follows, and the joined batch's activations would be the check's peak.
         with saved_tensors_hooks(lambda tensor: None, _refuse_backward):
-            apart = self.per_rank if is_reusable else self._run(split, backward=False)
-            joined = self._run(whole, backward=False)
-        if apart is None or joined is None:
+            done = self._run(starts, backward=False, arithmetic=arithmetic)
+        return math.nan if done is None else _mean_loss(done)
+
+    def _agrees_despite_tf32(self, joined: Pass) -> bool:
+        """A model without convolutions uses none by default, and this spares it a pass."""
+        if self._is_reusable or not self._is_reusable_but_for_tf32:
             return False
-        mean = sum(end.loss for end in apart.ends) / len(apart.ends)
-        return math.isclose(mean, joined.ends[0].loss, rel_tol=first_bound(torch.float32) / 4)
+        return gap(joined.grads, self.per_rank.grads) <= _LEAST_GAP
 
     def _gap(self, other: Pass, base: Pass | None) -> float | None:
         if base is None or not math.isfinite(other.ends[0].loss):
@@ -228,8 +243,14 @@ class SplitQuestion:
 
     @property
     def _is_reusable(self) -> bool:
+        """Whether the replay of each rank's batch is the split side of the question."""
+        return self._is_reusable_but_for_tf32 and self._arithmetic == self.replay.arithmetic
+
+    @property
+    def _is_reusable_but_for_tf32(self) -> bool:
+        own = self.replay.arithmetic
         is_frozen = not self.per_rank.drew_numbers and not self._has_batch_norm
-        is_same = self._arithmetic == self.replay.arithmetic and self.other_replayer is None
+        is_same = replace(self._arithmetic, tf32=own.tf32) == own and self.other_replayer is None
         return is_frozen and is_same and self._grad_scale == self.replay.rank_starts[0].grad_scale
 
     @cached_property
@@ -307,6 +328,10 @@ class SplitQuestion:
             return replayer.run(starts, arithmetic or self._arithmetic, backward=backward)
         except Exception:  # a fixed batch size, a wrong guess at padding, or too little memory
             return None
+
+
+def _mean_loss(done: Pass) -> float:
+    return sum(end.loss for end in done.ends) / len(done.ends)
 
 
 def _refuse_backward(saved: None) -> Tensor:
