@@ -36,12 +36,9 @@ class Entry:
         options = replace(arguments.get("options", gp.Options()), seed=seed)
         return arguments | {"options": options}
 
-    def check(self, seed=0, **options):
-        """`options` are for `check_parity` alone."""
+    def check(self, seed=0):
         arguments = self.arguments(seed)
-        if "train" in arguments:
-            return gp.check_training(**arguments)
-        return gp.check_parity(**arguments | {"options": replace(arguments["options"], **options)})
+        return (gp.check_training if "train" in arguments else gp.check_parity)(**arguments)
 
     def is_near(self, origin):
         """Whether `origin` is this fault's module, its parent or one of its children."""

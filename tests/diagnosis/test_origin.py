@@ -288,7 +288,8 @@ def test_in_a_pipeline_with_other_micro_batches_than_the_references(change, modu
     assert report.origin.module == module and blames_the_loss(report) == (change is None)
 
 
-def test_the_search_costs_one_perturbed_pass_and_only_on_the_rank_that_is_off():
+@pytest.mark.parametrize(("change", "stage"), [(bent, "loss"), (bent_gradient, "grad")])
+def test_the_search_costs_one_perturbed_pass_and_only_on_the_rank_that_is_off(change, stage):
     passes = []
 
     def loss_fn(model, x):
@@ -296,8 +297,8 @@ def test_the_search_costs_one_perturbed_pass_and_only_on_the_rank_that_is_off():
         return models.squared(model, x)
 
     def wrap(model, ctx):
-        after(model[1], bent if ctx.rank == 2 else torch.clone)
+        after(model[1], change if ctx.rank == 2 else torch.clone)
         return gp.Setup(DDP(model), loss_fn=models.squared)
 
-    assert failure(check_mlp, wrap, loss_fn=loss_fn, world_size=3).origin.module == "1"
+    assert where(failure(check_mlp, wrap, loss_fn=loss_fn, world_size=3)) == (stage, "1")
     assert sum(passes) == 3 + 1

@@ -15,7 +15,7 @@ from torch import Tensor
 from gradparity._mesh import Layout
 from gradparity._shards.assemble import Gathered, same_bits
 from gradparity._shards.shard import Shard
-from gradparity._tolerance.distance import Distance, as_matrix, measure, norm
+from gradparity._tolerance.distance import Distance, as_matrix, measure_whole, norm
 
 _KEY_WIDTH = 16
 _SLICES_AT_ONCE = 2048
@@ -112,11 +112,11 @@ def in_another_order(actual: Tensor, expected: Tensor, dim: int) -> float:
 
 
 def distance_of(actual: Tensor, expected: Tensor) -> Distance:
-    """By rows of the last dimension, since a row of the first may be a whole sequence's logits."""
     if same_bits(actual, expected):  # as most are before the origin, and far cheaper to show
         return Distance(0.0, 0.0, 0.0, 0.0)
+    # By rows of the last dimension, since a row of the first may be a whole sequence's logits.
     width = expected.size(-1) if expected.dim() else 1
-    return replace(measure(actual.reshape(-1, width), expected.reshape(-1, width)), wide=None)
+    return measure_whole(actual.reshape(-1, width), expected.reshape(-1, width))
 
 
 def _of_whole(parts: Parts, expected: Tensor, layout: Layout) -> Match:

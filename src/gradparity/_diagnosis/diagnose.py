@@ -16,7 +16,7 @@ from gradparity._mesh import Layout
 from gradparity._shards.assemble import FullTensor
 from gradparity._shards.shard import take
 from gradparity._tolerance.compare import FEW_ELEMENTS, MARGIN, Result
-from gradparity._tolerance.distance import Distance, measure, sketch
+from gradparity._tolerance.distance import Distance, measure_whole, sketch
 from gradparity._tolerance.noise import Tensors
 from gradparity._wording import name_ranks
 
@@ -48,15 +48,20 @@ def diagnose(
         found[failure.result.name] = from_values(found[failure.result.name], failure, evidence)
     open_causes = {"unknown", "localized", "replicas_differ", "scaled"}
     if any(could_be_local(failure) for failure in failures(open_causes)):
-        for dp_rank, own in enumerate(evidence.own_gradients()):
+        dp_rank = 0  # Each set of gradients is dropped before the pass for the next one runs.
+        for own in evidence.own_gradients():
             for failure in failures({*open_causes, "not_reduced"}):
                 name = failure.result.name
                 found[name] = if_not_reduced(found[name], failure, dp_rank, own, evidence.layout)
-    for mistake in _while(lambda: any(failures({"unknown", "localized"})), evidence.mistakes):
+            dp_rank += 1  # noqa: SIM113
+            del own
+    mistakes = iter(evidence.mistakes())
+    while any(failures({"unknown", "localized"})) and (mistake := next(mistakes, None)):
         for failure in failures({"unknown", "localized"}):
             if is_reproduced(failure, mistake):
                 name = failure.result.name
                 found[name] = replace(found[name], cause=mistake.cause, detail=mistake.detail)
+        del mistake
     for name, detail in lower_precision(
         lambda: failures({"unknown", "localized"}), evidence
     ).items():
@@ -69,15 +74,6 @@ def diagnose(
     if any(finding.cause == "unknown" for finding in found.values()):
         return list(map(unless_localized, found.values()))
     return list(found.values())
-
-
-def _while(
-    is_needed: Callable[[], bool], mistakes: Callable[[], Iterable[Mistake]]
-) -> Iterator[Mistake]:
-    """Each costs a pass."""
-    remaining = iter(mistakes())
-    while is_needed() and (mistake := next(remaining, None)) is not None:
-        yield mistake
 
 
 def _unexplained(
@@ -93,7 +89,7 @@ def _unexplained(
 
 
 # Rounding the same values in the same way gives the same error, not merely one of its size.
-_SAME_ROUNDING = 0.3
+SAME_ROUNDING = 0.3
 _LARGEST_ROUNDING = 0.5
 _SAMPLE = 15
 
@@ -113,12 +109,14 @@ def if_not_reduced(
     for rank, shard in failure.full.shards:
         if layout.dp_rank(rank) != dp_rank or shard.data is None or not shard.data.numel():
             continue
-        to_own = measure(shard.data.flatten(), take(local, shard))
-        to_mean = measure(shard.data.flatten(), take(failure.expected, shard))
+        to_own = measure_whole(shard.data.flatten(), take(local, shard))
         # A rank may have divided its gradient for a sum that never came.
         gap = min(abs(1 + to_own.offset - f) for f in (1, 1 / layout.dp_size)) * to_own.size
         error = math.hypot(gap, to_own.residual)
-        if to_own.size and error <= close * to_own.size and 3 * error < to_mean.error:
+        if not to_own.size or not error <= close * to_own.size:
+            continue
+        to_mean = measure_whole(shard.data.flatten(), take(failure.expected, shard))
+        if 3 * error < to_mean.error:
             only_a_factor = to_mean.is_factor(CLEAR_FACTOR) and failure.result.replicas == 1
             ranks |= set() if only_a_factor else {rank}
     if not ranks:
@@ -133,7 +131,7 @@ def if_not_reduced(
 def is_reproduced(failure: Failure, mistake: Mistake) -> bool:
     if failure.result.name not in mistake.result:
         return False
-    distance = measure(failure.actual, mistake.result[failure.result.name])
+    distance = measure_whole(failure.actual, mistake.result[failure.result.name])
     close = failure.result.verdict.allowed * max(1, distance.size / (failure.distance.size or 1.0))
     return distance.error <= min(close, failure.distance.error / MARGIN)
 
@@ -144,18 +142,11 @@ def lower_precision(
     """The tensors whose error is the one that some undeclared precision gives."""
     candidates = (f for f in failures() if f.distance.error < _LARGEST_ROUNDING * f.distance.size)
     # A few speak for all, and each would cost a sketch for every precision that is tried.
-    sample = list(
-        islice((f for f in candidates if f.expected.numel() >= 2 * FEW_ELEMENTS), _SAMPLE)
-    )
-    errors = {failure.result.name: sketch(failure.actual, failure.expected) for failure in sample}
-    best, explained = _SAME_ROUNDING, {}
-    for description, result in evidence.lower_precisions() if errors else ():
-        models = {
-            failure.result.name: sketch(result[failure.result.name], failure.expected)
-            for failure in sample
-            if failure.result.name in result
-        }
-        fits = [_likeness(errors[n], models[n]) for n in errors if n in models]
+    few = islice((f for f in candidates if f.expected.numel() >= 2 * FEW_ELEMENTS), _SAMPLE)
+    sample = [(f.result.name, sketch(f.actual, f.expected), f.expected) for f in few]
+    best, explained = SAME_ROUNDING, {}
+    for description, result in evidence.lower_precisions() if sample else ():
+        fits = [likeness(error, sketch(result[n], own)) for n, error, own in sample if n in result]
         if fits and (fit := statistics.median(fits)) > best:
             best = fit
             explained = {
@@ -163,14 +154,15 @@ def lower_precision(
                 for failure in failures()
                 if failure.result.name in result
                 and failure.distance.error
-                <= MARGIN * measure(result[failure.result.name], failure.expected).error
+                <= MARGIN * measure_whole(result[failure.result.name], failure.expected).error
             }
+        del result
         if best > 0.99:
             break
     return explained
 
 
-def _likeness(left: Tensor, right: Tensor) -> float:
+def likeness(left: Tensor, right: Tensor) -> float:
     """1 for equal vectors, and near 0 for those that differ in direction or in length."""
     if left.count_nonzero() < 2 * FEW_ELEMENTS:
         return 0.0

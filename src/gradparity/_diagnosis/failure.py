@@ -9,7 +9,7 @@ from torch import Tensor
 from gradparity._mesh import Layout
 from gradparity._shards.assemble import FullTensor
 from gradparity._tolerance.compare import Result, replicas_of
-from gradparity._tolerance.distance import Distance, measure
+from gradparity._tolerance.distance import Distance, measure_whole
 from gradparity._tolerance.noise import Tensors
 
 
@@ -64,4 +64,6 @@ def make_failure(
         work = torch.promote_types(expected.dtype, torch.float32)
         before = evidence.before[result.name].to(expected.device, work)
         actual, expected = actual - before, expected - before
-    return Failure(result, full, value, actual, expected, distance or measure(actual, expected))
+    return Failure(
+        result, full, value, actual, expected, distance or measure_whole(actual, expected)
+    )

@@ -14,7 +14,7 @@ from gradparity._tolerance.compare import FACTOR_DOMINANCE, FEW_ELEMENTS, MARGIN
 from gradparity._tolerance.distance import (
     Distance,
     as_matrix,
-    measure,
+    measure_whole,
     norm,
     sketch,
 )
@@ -88,12 +88,12 @@ def _permuted(failure: Failure) -> str:
         generator = torch.Generator().manual_seed(0)
         key = torch.randn(sides[0].shape[1], generator=generator, device="cpu").to(sides[0])
         ordered = [side[(side @ key).argsort()] for side in sides]
-        if measure(*ordered).error <= close:
+        if measure_whole(*ordered).error <= close:
             return kind
     # Once sorted, any two long samples of one distribution are alike too.
     by_chance = distance.size / math.sqrt(expected.numel())
     ordered = [side.flatten().sort().values for side in (actual, expected)]
-    return "elements" if measure(*ordered).error <= min(close, by_chance / MARGIN) else ""
+    return "elements" if measure_whole(*ordered).error <= min(close, by_chance / MARGIN) else ""
 
 
 def _against_earlier(failure: Failure, earlier: Tensor | None) -> tuple[bool, float]:
@@ -104,7 +104,7 @@ def _against_earlier(failure: Failure, earlier: Tensor | None) -> tuple[bool, fl
     if earlier is None or not earlier.any() or failure.expected.numel() < _MANY_ELEMENTS:
         return False, math.inf
     error = sketch(failure.actual, failure.expected)
-    along = measure(earlier + error, earlier)
+    along = measure_whole(earlier + error, earlier)
     # A part of a tensor is its own projection on the whole.
     off_a_part = abs(float(error @ earlier / (error @ error)) - 1)
     return along.offset > 0 and along.is_factor(PURE_FACTOR), off_a_part
@@ -113,7 +113,7 @@ def _against_earlier(failure: Failure, earlier: Tensor | None) -> tuple[bool, fl
 def _decay(failure: Failure, before: Tensor) -> float:
     """The share of the parameter's own value that makes up the whole error, if one does."""
     before = before.to(failure.expected)
-    along = measure(before + (failure.actual - failure.expected), before)
+    along = measure_whole(before + (failure.actual - failure.expected), before)
     fits = along.is_factor(FACTOR_DOMINANCE) and along.residual <= failure.result.verdict.allowed
     return along.offset if fits and before.numel() >= FEW_ELEMENTS else 0.0
 
@@ -122,7 +122,7 @@ def _differing_replicas(finding: Finding, failure: Failure) -> Finding | None:
     result, replicas = failure.result, failure.full.replicas if failure.full else ()
     if len(replicas) < 2:
         return None
-    gap = max(measure(replica.tensor, replicas[0].tensor).error for replica in replicas[1:])
+    gap = max(measure_whole(replica.tensor, replicas[0].tensor).error for replica in replicas[1:])
     if not result.unequal_replicas and gap <= result.verdict.allowed:
         return None
     groups = " and ".join(name_ranks(replica.ranks) for replica in replicas[:2])

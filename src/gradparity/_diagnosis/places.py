@@ -17,7 +17,7 @@ from gradparity._findings import Finding
 from gradparity._shards.assemble import Held
 from gradparity._shards.shard import Shard, take
 from gradparity._tolerance.compare import FEW_ELEMENTS, Verdict
-from gradparity._tolerance.distance import Slices, as_matrix, measure, slices
+from gradparity._tolerance.distance import Slices, as_matrix, measure_whole, slices
 from gradparity._wording import name_ranks, runs_of
 
 PURE_FACTOR = 100
@@ -34,7 +34,7 @@ def if_localized(finding: Finding, failure: Failure) -> Finding | None:
     if finding.stage == "result":  # its elements are metrics, and no layout's
         return None
     where, is_regular = _in_slices(actual, expected, verdict)
-    ranks = _in_shards(actual, expected, failure.full.shards if failure.full else (), verdict)
+    ranks = _in_shards(failure)
     if not where and not ranks:
         return None
     detail = f"only {where} wrong"
@@ -55,7 +55,7 @@ def shard_factors(actual: Tensor, expected: Tensor, shards: Sequence[Held]) -> s
     """Says so if each shard is off by a factor of its own."""
     factors, doubt = {}, 0.0
     for shard, ranks in _shards(shards):
-        distance = measure(take(actual, shard), take(expected, shard))
+        distance = measure_whole(take(actual, shard), take(expected, shard))
         if not distance.is_factor(PURE_FACTOR) or take(expected, shard).numel() < FEW_ELEMENTS:
             return ""
         factors[ranks[0]] = 1 + distance.offset
@@ -74,14 +74,13 @@ def _shards(shards: Sequence[Held]) -> list[tuple[Shard, list[int]]]:
     return list(by_place.values())
 
 
-def _in_shards(
-    actual: Tensor, expected: Tensor, shards: Sequence[Held], verdict: Verdict
-) -> tuple[int, ...]:
-    total = measure(actual, expected).error
+def _in_shards(failure: Failure) -> tuple[int, ...]:
+    actual, expected, verdict = failure.actual, failure.expected, failure.result.verdict
+    total, shards = failure.distance.error, failure.full.shards if failure.full else ()
     wrong: list[int] = []
     some_right = False
     for shard, ranks in _shards(shards):
-        distance = measure(take(actual, shard), take(expected, shard))
+        distance = measure_whole(take(actual, shard), take(expected, shard))
         if distance.error <= min(verdict.allowed, total / 3):
             some_right |= distance.size > verdict.allowed
         else:

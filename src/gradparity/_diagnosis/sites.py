@@ -85,6 +85,7 @@ class Sides:
         if not self._allowed:
             for trace in self.perturbed():
                 self._measure_noise(trace)
+                del trace  # before the next pass runs
         return self._allowed.get((site, is_grad), FIRST_BOUND)
 
     def wrong_values(self, all_doubtful: bool) -> list[Site]:

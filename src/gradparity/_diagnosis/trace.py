@@ -15,7 +15,7 @@ from gradparity._nested import map_tensors, tensors_in
 from gradparity._shards.assemble import same_bits
 from gradparity._shards.names import Names
 from gradparity._shards.shard import Shard, shard_of
-from gradparity._tolerance.distance import measure
+from gradparity._tolerance.distance import measure_whole
 
 # A recomputed output that is this far off was not merely rounded otherwise.
 _RECOMPUTED = 0.05
@@ -205,7 +205,7 @@ class _Tracer:
             sites = (Site(side, name, call, place) for call in range(trace.calls[name]))
             before = {site: trace.values[site].data for site in sites if site in trace.values}
             distances = {
-                site: measure(again.data, data)
+                site: measure_whole(again.data, data)
                 for site, data in before.items()
                 if data is not None and data.shape == again.data.shape
             }

@@ -3,27 +3,29 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from gradparity._diagnosis.diagnose import diagnose
+from gradparity._diagnosis.diagnose import SAME_ROUNDING, diagnose, likeness
 from gradparity._diagnosis.failure import Mistake
 from gradparity._findings import Finding
+from gradparity._parity.arithmetic import Mean
 from gradparity._parity.first_pass import comparable
 from gradparity._parity.passes import Pass, Start
 from gradparity._parity.replay import LOSS, StepReplay, units_for
 from gradparity._shards.assemble import FullTensor, Gathered
 from gradparity._tolerance.compare import Result, eps
-from gradparity._tolerance.distance import fingerprint
+from gradparity._tolerance.distance import fingerprint, sketch
 from gradparity._tolerance.noise import Tensors
 from gradparity._wording import name_dtype, some
 
 # A fit of the micro-batches' weights needs this many elements for each, and no more tensors.
 _ELEMENTS_PER_WEIGHT = 8
 _FITTED_TENSORS = 8
+_SAMPLED_ELEMENTS = 64
 _SAME_WEIGHT = 0.03
 _LARGEST_HALF_ROUNDING = 0.05
 # With a blunter tolerance, a loss could be off by a logarithm by chance.
@@ -39,6 +41,7 @@ class FailedPass:
     expected: Tensors
     actual: Gathered | None
     grads: Sequence[Result]
+    _own_samples: dict[int, Tensors] = field(default_factory=dict)
 
     @cached_property
     def failed(self) -> list[Result]:
@@ -113,20 +116,55 @@ class FailedPass:
         replay = self.replay
         starts = replay.reading.starts if len(replay.reading.starts) > 1 else replay.rank_starts
         if len(starts) > 1:
-            yield from (replay.run([start]).grads for start in starts)
+            yield from map(self._own_gradient, range(len(starts)), starts)
+
+    def _own_gradient(self, dp_rank: int, start: Start) -> Tensors:
+        grads = self.replay.run([start]).grads
+        self._own_samples[dp_rank] = {name: grads[name] for name in self._sample if name in grads}
+        return grads
+
+    @cached_property
+    def _sample(self) -> list[str]:
+        """A few small gradients that fail, which can show what a reduction would make of all."""
+        wrong = {result.name: self.expected[result.name] for result in self.failed}
+        enough = (name for name in wrong if wrong[name].numel() >= _SAMPLED_ELEMENTS)
+        few = {
+            n: wrong[n] for n in sorted(enough, key=lambda n: wrong[n].numel())[:_FITTED_TENSORS]
+        }
+        return sorted(comparable(self.actual, few)) if self.actual is not None else []
+
+    def _may_be_reduced_in(self, dtype: torch.dtype) -> bool:
+        """Asked of the sample, which spares a pass for each dtype that does not fit."""
+        if self.actual is None or not self._own_samples or self.replay.reading.is_joined:
+            return True
+        mean, ranks = Mean(len(self._own_samples), dtype), self.actual.tensors()
+        for own in self._own_samples.values():
+            for name, grad in own.items():
+                mean.add(name, grad.clone())
+        fits = [
+            likeness(sketch(ranks[name], self.expected[name]), sketch(grad, self.expected[name]))
+            for name, grad in mean.result(self.replay.check.reference.plain.params).items()
+        ]
+        return not fits or max(fits) > SAME_ROUNDING
+
+    @property
+    def _has_same_loss(self) -> bool:
+        return self.replay.check.card.losses[-1] == self.replay.mean_loss(self.done.ends)
 
     def _mistakes(self) -> Iterator[Mistake]:
         """The loss and the gradients that each common mistake would give."""
         replay = self.replay
         if replay.reading.is_joined:
             detail = "the plain model gives the same when it too is run on each batch apart"
-            result = replay.outputs(replay.run(replay.rank_starts))
-            yield Mistake("depends_on_split", detail, result)
+            yield Mistake(
+                "depends_on_split", detail, replay.outputs(replay.run(replay.rank_starts))
+            )
         for detail, weights in self._miscounts:
             pairs = zip(replay.rank_starts, weights, strict=True)
-            done = replay.run([replace(start, weights=own) for start, own in pairs])
-            yield Mistake("not_accumulated", detail, replay.outputs(done))
-        for training, mode in ((False, "eval"), (True, "train")):
+            starts = [replace(start, weights=own) for start, own in pairs]
+            yield Mistake("not_accumulated", detail, replay.outputs(replay.run(starts)))
+        # A mode that changed the gradients would have changed the loss.
+        for training, mode in () if self._has_same_loss else ((False, "eval"), (True, "train")):
             if any(own["training"] != training for own in replay.rank_starts[0].attributes):
                 starts = [_in_mode(start, training) for start in replay.reading.starts]
                 detail = f"the plain model gives the same in {mode} mode"
@@ -181,7 +219,7 @@ class FailedPass:
         can take minutes on a CPU.
         """
         replay, check = self.replay, self.replay.check
-        same_loss = check.card.losses[-1] == replay.mean_loss(self.done.ends)
+        same_loss = self._has_same_loss
         finest = min(eps(param.dtype) for param in check.reference.plain.params.values())
         dtypes = [d for d in (torch.bfloat16, torch.float16, torch.float32) if finest < eps(d)]
         base, guesses = replay.arithmetic, {}
@@ -197,6 +235,9 @@ class FailedPass:
         if check.reference.device.type == "cuda":
             guesses["computing in TF32"] = replace(base, tf32=True)
         for description, arithmetic in guesses.items():
+            wire = arithmetic.reduce_dtype
+            if wire is not None and wire != base.reduce_dtype and not self._may_be_reduced_in(wire):
+                continue
             try:
                 yield description, replay.run(arithmetic=arithmetic).grads
             except RuntimeError:  # the model cannot run so, and therefore the ranks did not
