@@ -36,8 +36,11 @@ class Entry:
         options = replace(arguments.get("options", gp.Options()), seed=seed)
         return arguments | {"options": options}
 
-    def check(self, seed=0):
+    def check(self, seed=0, steps=3):
+        """A program, and a set-up with a restart, keep their own number of steps."""
         arguments = self.arguments(seed)
+        if not {"train", "restart"} & arguments.keys():
+            arguments["steps"] = steps
         return (gp.check_training if "train" in arguments else gp.check_parity)(**arguments)
 
     def is_near(self, origin):

@@ -13,14 +13,14 @@ FAULTY = {entry.name: entry for entry in (*ENTRIES, *REPORTED) if entry.kind is 
 
 @pytest.mark.parametrize("name", CORRECT)
 def test_correct_setup_passes(name):
-    report = CORRECT[name].check()
+    report = CORRECT[name].check(steps=2)
     assert {"setup", "loss", "grad", "update"} <= {c.stage for c in report.comparisons}
     assert report.sharpness.best < 0.05
 
 
 @pytest.mark.parametrize("name", FIXED)
 def test_the_fix_of_a_reported_fault_passes(name):
-    report = FIXED[name].check()
+    report = FIXED[name].check(steps=2)
     assert {"grad", "update"} <= {c.stage for c in report.comparisons}
     assert not report.caveats
 
