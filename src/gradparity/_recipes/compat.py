@@ -76,4 +76,10 @@ def stage_class(before_forward: Callable[[int], None]) -> type:
             before_forward(fwd_chunk_id)
             return super().forward_one_chunk(fwd_chunk_id, *args, **kwargs)
 
+        def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
+            """Where a V turns, torch 2.11 has a rank greet itself, which gloo cannot do."""
+            ops = super()._get_init_p2p_neighbors_ops()
+            on_gloo = self.device.type == "cpu"
+            return [op for op in ops if not (on_gloo and op.peer == dist.get_rank())]
+
     return AnnouncingStage
