@@ -34,20 +34,6 @@ def gated_in_parallel(model, ctx, fused=2):
     return gp.Setup(model, layouts=layouts)
 
 
-def padded_vocabulary(model, ctx, masks=True):
-    """For an embedding of up to 64 words, of which each of two ranks has 32 rows."""
-    rows = F.pad(model.weight.detach(), (0, 0, 0, 64 - len(model.weight)))
-    model.weight = nn.Parameter(rows.chunk(2)[ctx.rank].clone())
-
-    def forward(ids):
-        own = ids // 32 == ctx.rank
-        return F.embedding(ids % 32, model.weight) * (own[..., None] if masks else 1)
-
-    model.forward = forward
-    model.register_forward_hook(summed_output)
-    return gp.Setup(model, layouts={"weight": gp.Split(dist.group.WORLD, 0)})
-
-
 class Stacked(nn.Module):
     """Four experts in one tensor, mixed by the input's first four values."""
 
