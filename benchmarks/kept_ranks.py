@@ -8,6 +8,7 @@ meets what the checks before it have left behind.
 
 import argparse
 import itertools
+import os
 import random
 import re
 import sys
@@ -30,7 +31,7 @@ def shuffled(entries, seed):
 
 def outcome(entry):
     try:
-        entry.check(reuse_ranks=True)
+        entry.check()
     except gp.ParityError as error:
         return error.report.findings[0].stage, error.report.findings[0].cause
     return None, None
@@ -54,6 +55,7 @@ def main():
     parser.add_argument("--only", default="", help="a regular expression over the names")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
+    os.environ["GRADPARITY_REUSE_RANKS"] = "1"
     # Whole programs always get fresh ranks.
     entries = [e for e in (*ENTRIES, *REPORTED) if "train" not in e.describe()]
     entries, counts = [e for e in entries if re.search(args.only, e.name)], Counter()
