@@ -129,13 +129,11 @@ def gathered_keys(model, ctx, offsets_mask=True, **options):
     return gp.Setup(model, loss_fn=own_loss)
 
 
-@pytest.mark.cpu_only
 def test_gathered_keys_beside_data_parallel():
     report = check(gathered_keys, mesh={"dp": 2, "cp": 2})
     assert report.caveats == {}, report
 
 
-@pytest.mark.cpu_only
 def test_gathered_keys_in_bfloat16():
     wrap, rest = (
         partial(gathered_keys, mp_policy=p.BF16),

@@ -123,7 +123,6 @@ def test_experts_gradients_are_a_mean_over_all_data_ranks(wrapper, rest):
     assert report.findings[0].factor == pytest.approx(2, rel=0.02)
 
 
-@pytest.mark.cpu_only
 def test_one_experts_halved_gradient_shows_in_bfloat16():
     def wrap(model, ctx):
         setup, factors = as_local(model, ctx), torch.tensor([1, 1 - ctx.rank / 2])
@@ -149,7 +148,6 @@ def test_loads_are_balanced_in_the_optimizers_own_hook():
     assert verdict(report) == ("buffer", "bias", "replicas_differ"), report
 
 
-@pytest.mark.cpu_only
 def test_loads_that_are_pooled_in_another_way_are_caught():
     def of_the_first_rank(load):
         return summed(load * (not dist.is_initialized() or not dist.get_rank()))
@@ -158,7 +156,6 @@ def test_loads_that_are_pooled_in_another_way_are_caught():
     assert verdict(report)[:2] == ("buffer", "bias")
 
 
-@pytest.mark.cpu_only
 def test_a_balancing_loss_needs_the_loads_of_all_ranks():
     def loss_fn(model, x, pool=True):
         loss = models.squared(model, x)

@@ -98,7 +98,6 @@ def test_unequal_parts_that_fsdp2_shards_further():
     assert not check(wrap, builder=partial(Decoder, groups=2), mesh=p.DP_TP).caveats
 
 
-@pytest.mark.cpu_only
 def test_a_fused_weight_that_is_cut_as_one_is_caught():
     report = failure(check, partial(megatron, cuts_each_part=False))
     assert verdict(report) == ("setup", "qkv.weight", "permuted")
@@ -124,7 +123,6 @@ def test_a_wrong_layout_is_named(layouts, message):
         check_mlp(lambda model: gp.Setup(model, layouts=layouts))
 
 
-@pytest.mark.cpu_only
 def test_a_replica_cannot_pass_for_padding():
     def wrap(model):
         return gp.Setup(model, layouts={"0.bias": gp.Split("tp", 0)})

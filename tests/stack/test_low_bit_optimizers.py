@@ -63,7 +63,6 @@ def test_with_torchaos_own_compiled_step(optimizer, dtype):
     assert not report.caveats, report
 
 
-@pytest.mark.cpu_only
 def test_a_shard_too_small_to_be_quantized_is_explained():
     small = partial(check, fully_shard, eager(optim.AdamW8bit), width=256)
     first = failure(small).findings[0]
@@ -71,7 +70,6 @@ def test_a_shard_too_small_to_be_quantized_is_explained():
     assert small(precision=gp.Precision(optimizer=torch.float8_e4m3fn)).passed
 
 
-@pytest.mark.cpu_only
 def test_shards_that_cut_the_blocks_are_explained():
     def builder():
         return nn.Sequential(nn.Linear(16, 768, False), nn.GELU(), nn.Linear(768, 16, False))
@@ -90,7 +88,6 @@ def test_stochastic_rounding_under_fsdp2():
     assert "bf16_stochastic_round is False on the ranks" in report.findings[0].detail
 
 
-@pytest.mark.cpu_only
 def test_replicas_must_round_with_the_same_numbers():
     def seeded_alike(model):
         torch.manual_seed(0)
@@ -101,7 +98,6 @@ def test_replicas_must_round_with_the_same_numbers():
     assert verdict(report)[::2] == ("update", "replicas_differ"), report
 
 
-@pytest.mark.cpu_only
 def test_updates_that_both_sides_round_away_do_not_pass_silently():
     with pytest.warns(gp.ParityWarning, match="lost their whole update") as caught:
         check(DDP, partial(torch.optim.AdamW, lr=1e-5), dtype=torch.bfloat16)
@@ -109,7 +105,6 @@ def test_updates_that_both_sides_round_away_do_not_pass_silently():
     assert not check(DDP, torch.optim.AdamW, dtype=torch.bfloat16).caveats
 
 
-@pytest.mark.cpu_only
 def test_missing_master_weights_do_not_pass_silently():
     def in_bfloat16(model):
         return gp.Setup(DDP(model.bfloat16()), loss_fn=lambda m, x: m(x.bfloat16()).square().mean())

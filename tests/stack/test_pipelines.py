@@ -13,15 +13,11 @@ TIED = partial(Model, tied=True)
 FOUR_STAGES = [["embed"], ["blocks.0"], ["blocks.1"], ["head"]]
 
 
-@pytest.mark.parametrize(
-    "wrapper",
-    [None, *(pytest.param(w, marks=pytest.mark.cpu_only) for w in (ddp_stage, fsdp2_stage))],
-)
+@pytest.mark.parametrize("wrapper", [None, ddp_stage, fsdp2_stage])
 def test_the_gradients_of_weights_tied_across_stages_are_summed(wrapper):
     check(pipelined(wrapper), TIED, mesh={"dp": 1 + bool(wrapper), "pp": 2}, steps=2)
 
 
-@pytest.mark.cpu_only
 def test_tied_weights_whose_gradients_are_not_summed_are_caught():
     def forget_the_tie(model, ctx):
         model.head.weight = nn.Parameter(model.embed.weight.detach().clone())
@@ -40,7 +36,6 @@ def test_a_v_has_the_first_and_the_last_stage_on_one_rank(schedule, builder):
     check(wrap, builder, steps=2)
 
 
-@pytest.mark.cpu_only
 def test_a_v_whose_turn_is_the_wrong_way_round_is_caught():
     stages = [FOUR_STAGES[index] for index in (0, 2, 1, 3)]
     report = failure(check, pipelined(stages=stages, schedule="ZBVZeroBubble"))

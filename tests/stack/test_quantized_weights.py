@@ -45,13 +45,11 @@ def test_int8_weights_under_fsdp2():
     assert not report.caveats, report
 
 
-@pytest.mark.cpu_only
 def test_int8_weights_with_a_bfloat16_policy():
     report = check(partial(fully_shard, mp_policy=p.BF16), reference=LIKE_BF16, steps=1)
     assert not report.caveats, report
 
 
-@pytest.mark.cpu_only
 def test_a_weight_that_only_the_ranks_quantize_is_explained():
     first = failure(check_mlp, partial(quantize_, config=WEIGHT_ONLY())).findings[0]
     assert first.cause == "precision" and "on the ranks only" in first.detail
@@ -82,14 +80,12 @@ def spoiling(fault):
     return lambda model: gp.Setup(fully_shard(model), step=step)
 
 
-@pytest.mark.cpu_only
 @pytest.mark.parametrize("fault", [lost_on_one_rank, to_nearest, stretched])
 def test_no_fault_hides_in_int8s_rounding(fault):
     report = failure(check, spoiling(fault), lr=3e-4, steps=1)
     assert [(f.stage, f.name) for f in report.findings] == [("update", "0.weight")]
 
 
-@pytest.mark.cpu_only
 def test_an_int8_update_too_small_to_be_seen_has_a_caveat():
     with pytest.warns(gp.ParityWarning, match="0.weight"):
         assert list(check(fully_shard, lr=1e-7, steps=1).caveats) == ["blunt_update"]
@@ -107,7 +103,6 @@ def test_int8_matmuls_under_fsdp2():
     assert verdict(report)[:2] == ("grad", "0.weight"), report
 
 
-@pytest.mark.cpu_only
 def test_a_wrapped_weight_gets_its_working_copy():
     wrap = partial(fully_shard, mp_policy=p.BF16)
     assert check(wrap, MIXED, reference=LIKE_BF16, steps=1).worst.error < 1e-6
@@ -133,7 +128,6 @@ def test_lora_on_a_sharded_nf4_base():
     assert verdict(report)[:2] == ("setup", "base") and verdict(report)[2] != "precision", report
 
 
-@pytest.mark.cpu_only
 def test_ddps_first_broadcast_quantizes_nf4_again():
     first = failure(check_mlp, DDP, Adapted).findings[0]
     assert first.cause == "precision" and "init_sync=False" in first.detail
@@ -209,14 +203,12 @@ def with_weight(make, model=None):
 AVERAGED = p.by_hand(models.squared, p.average)
 
 
-@pytest.mark.cpu_only
 def test_a_subclass_that_does_not_list_its_tensors():
     check = partial(check_mlp, builder=partial(with_weight, Opaque), optim=SGD)
     assert check(AVERAGED).worst.error == 0
     assert verdict(failure(check, lambda model: None))[::2] == ("grad", "not_reduced")
 
 
-@pytest.mark.cpu_only
 def test_a_scale_is_part_of_the_value():
     def doubled(model):
         model[0].weight.scale *= 2
@@ -227,7 +219,6 @@ def test_a_scale_is_part_of_the_value():
     assert verdict(failure(check_mlp, doubled, builder)) == ("setup", "0.weight", "scaled")
 
 
-@pytest.mark.cpu_only
 def test_read_params_is_asked_before_anything_is_read():
     def wrap(model, **readers):
         return AVERAGED(with_weight(Sealed, model), **readers)

@@ -30,20 +30,29 @@ def test_muon_beside_adamw():
     assert verdict(report) == ("update", "0.bias", "scaled") and report.findings[0].step == 1
 
 
-@pytest.mark.cpu_only
-def test_sparse_beside_dense():
+def average_as_dense(name, grad):
+    dense = grad.to_dense()
+    p.average(name, dense)
+    grad.copy_(dense.to_sparse(1) if grad.is_sparse else dense)
+
+
+def test_sparse_beside_dense(device):
+    def wrap(model, **own):
+        if device == "cuda":  # NCCL has no sparse all-reduce
+            return p.by_hand(models.squared, average_as_dense)(model, **own)
+        return gp.Setup(DDP(model), **own)
+
     check = partial(
         check_lm,
         builder=lambda: nn.Sequential(nn.Embedding(models.WORDS, 8, sparse=True), nn.Linear(8, 4)),
         loss_fn=models.squared,
         optim=lambda params: [SparseAdam(params[:1]), Adam(params[1:])],
     )
-    assert not check(DDP).caveats
-    report = failure(check, lambda model: gp.Setup(DDP(model), step=lambda _, both: both[1].step()))
+    assert not check(wrap).caveats
+    report = failure(check, partial(wrap, step=lambda _, both: both[1].step()))
     assert verdict(report) == ("update", "0.weight", "missing")
 
 
-@pytest.mark.cpu_only
 def test_a_parameter_in_two_optimizers():
     both = lambda params: [Adam(params), SGD(params[:1], 0.1)]  # noqa: E731
     assert check_mlp(DDP, optim=both).worst.error == 0
@@ -89,7 +98,6 @@ def test_a_scaler_skips_only_the_optimizer_that_overflowed():
     assert (first.step, first.name, first.cause) == (0, "2.weight", "scaled"), first
 
 
-@pytest.mark.cpu_only
 def test_a_plateau_scheduler_is_stepped_by_the_hook():
     def optim(params):
         return (optimizer := Adam(params)), ReduceLROnPlateau(optimizer, patience=1)
@@ -106,7 +114,6 @@ def test_a_plateau_scheduler_is_stepped_by_the_hook():
     assert report.findings[0].step == 3 and "lr is 0.001 on the ranks" in report.findings[0].detail
 
 
-@pytest.mark.cpu_only
 def test_an_optimizer_that_needs_a_closure_is_refused():
     class Sharpness(SGD):
         def step(self, closure):
