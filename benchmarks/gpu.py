@@ -15,7 +15,7 @@ import torch
 from common import timed
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, mse_loss
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import gradparity as gp
@@ -143,43 +143,49 @@ def time_llama(size):
         )
 
 
-def time_unrepeatable(name, check):
+def time_unrepeatable(name, set_up):
     """With torch's defaults, against the same check with kernels that repeat themselves."""
     torch.utils.deterministic.fill_uninitialized_memory = False
+    builder, optim, inputs, loss_fn = set_up()
     seconds = {}
     for is_deterministic in (False, True):
         torch.use_deterministic_algorithms(is_deterministic, warn_only=True)
-        start = time.perf_counter()
-        kinds = {exemption.kind for exemption in check().exemptions}
-        seconds[is_deterministic] = time.perf_counter() - start
-        if is_deterministic == ("unrepeatable_kernels" in kinds):
-            print(f"{name}: no fair ratio, since with {is_deterministic=} it gave {kinds}")
+        if repeats_itself(builder, inputs, loss_fn) != is_deterministic:
+            print(f"{name}: no fair ratio, since it repeats itself in both modes or in neither")
+        seconds[is_deterministic] = timed(
+            gp.check_parity, builder, DDP, optim, inputs, loss_fn=loss_fn, device="cuda"
+        )
     torch.use_deterministic_algorithms(False)
     usual, repeating = seconds.values()
     print(f"{name}: {usual:.1f} s ÷ {repeating:.1f} s = {usual / repeating:.2f}", flush=True)
 
 
-def check_densenet():
+def repeats_itself(builder, inputs, loss_fn):
+    """Whether one rank's batch gives the same gradients twice."""
+    model, batch = builder().cuda(), [part.chunk(2)[0].cuda() for part in inputs]
+    twice = [torch.autograd.grad(loss_fn(model, batch), model.parameters()) for _ in range(2)]
+    return all(map(torch.equal, *twice))
+
+
+def densenet():
     """At this size, cuDNN picks kernels that do not repeat themselves."""
     from timm import create_model
 
-    return gp.check_parity(
+    return (
         partial(create_model, "densenet121"),
-        DDP,
         partial(torch.optim.SGD, lr=0.01, momentum=0.9),
         (torch.randn(8, 3, 64, 64), torch.randint(1000, (8,))),
-        loss_fn=lambda model, batch: cross_entropy(model(batch[0]), batch[1]),
-        device="cuda",
+        lambda model, batch: cross_entropy(model(batch[0]), batch[1]),
     )
 
 
 class ManyTensors(nn.Module):
     """Its backward begins with atomic adds, whose order varies."""
 
-    def __init__(self, layers=1000, width=32):
+    def __init__(self, layers=1000, width=32, outputs=1 << 14):
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(layers))
-        self.register_buffer("picks", torch.randint(width, (1 << 14,)))
+        self.register_buffer("picks", torch.randint(width, (outputs,)))
 
     def forward(self, values):
         for layer in self.layers:
@@ -187,14 +193,15 @@ class ManyTensors(nn.Module):
         return values.index_select(1, self.picks)
 
 
-def check_many_tensors():
-    return gp.check_parity(ManyTensors, DDP, ADAMW, torch.randn(16, 32), device="cuda")
+def many_tensors():
+    inputs = torch.randn(16, 32), torch.randn(16, 1 << 14)
+    return ManyTensors, ADAMW, inputs, lambda model, batch: mse_loss(model(batch[0]), batch[1])
 
 
 PARTS = {
     **{size: partial(time_llama, size) for size in LLAMAS},
-    "densenet": partial(time_unrepeatable, "DenseNet-121", check_densenet),
-    "tensors": partial(time_unrepeatable, "2,000 small tensors", check_many_tensors),
+    "densenet": partial(time_unrepeatable, "DenseNet-121", densenet),
+    "tensors": partial(time_unrepeatable, "2,000 small tensors", many_tensors),
 }
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ def random_state(device: torch.device) -> RandomState:
         cpu=torch.get_rng_state(),
         cuda=torch.cuda.get_rng_state(device) if device.type == "cuda" else None,
         python=random.getstate(),
-        numpy=numpy.get_state() if numpy else None,
+        numpy=without_arrays(numpy.get_state(legacy=False)) if numpy else None,
     )
 
 
@@ -59,18 +59,16 @@ def drew_numbers(before: RandomState, after: RandomState) -> bool:
     tensors = [(before.cpu, after.cpu), (before.cuda, after.cuda)]
     if any(a is not None and b is not None and not torch.equal(a, b) for a, b in tensors):
         return True
-    if before.numpy is not None and after.numpy is not None:
-        (_, old, old_position, *_), (_, new, new_position, *_) = before.numpy, after.numpy
-        if old_position != new_position or (old != new).any():
-            return True
+    if before.numpy and after.numpy and before.numpy != after.numpy:
+        return True
     return bool(before.python != after.python)
 
 
-def same_masks(left: RandomState, right: RandomState) -> bool:
-    """Whether dropout draws the same numbers from both. It uses the generator of its device."""
-    if left.cuda is not None and right.cuda is not None:
-        return torch.equal(left.cuda, right.cuda)
-    return torch.equal(left.cpu, right.cpu)
+def without_arrays(state: Any) -> Any:
+    """A state of numpy's with lists, which `==` compares and which numpy sets far faster."""
+    if isinstance(state, dict):
+        return {key: without_arrays(value) for key, value in state.items()}
+    return state.tolist() if hasattr(state, "tolist") else state
 
 
 def _numpy_random() -> Any:

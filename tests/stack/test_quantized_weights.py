@@ -87,8 +87,9 @@ def test_no_fault_hides_in_int8s_rounding(fault):
 
 
 def test_an_int8_update_too_small_to_be_seen_has_a_caveat():
+    """About eight codes of each weight move. If none did, the scales alone would show a loss."""
     with pytest.warns(gp.ParityWarning, match="0.weight"):
-        assert list(check(fully_shard, lr=1e-7, steps=1).caveats) == ["blunt_update"]
+        assert list(check(fully_shard, lr=1e-6, steps=1).caveats) == ["blunt_update"]
 
 
 def test_int8_matmuls_under_fsdp2():
@@ -203,8 +204,10 @@ def with_weight(make, model=None):
 AVERAGED = p.by_hand(models.squared, p.average)
 
 
-def test_a_subclass_that_does_not_list_its_tensors():
-    check = partial(check_mlp, builder=partial(with_weight, Opaque), optim=SGD)
+def test_a_subclass_that_does_not_list_its_tensors(device):
+    # Module.to() would leave its inner tensor behind.
+    builder = partial(with_weight, lambda values: Opaque(values.to(device)))
+    check = partial(check_mlp, builder=builder, optim=SGD)
     assert check(AVERAGED).worst.error == 0
     assert verdict(failure(check, lambda model: None))[::2] == ("grad", "not_reduced")
 

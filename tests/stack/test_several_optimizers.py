@@ -103,7 +103,7 @@ def test_a_plateau_scheduler_is_stepped_by_the_hook():
         return (optimizer := Adam(params)), ReduceLROnPlateau(optimizer, patience=1)
 
     def after_step(model, ctx, pool=summed):
-        errors = torch.tensor(10.0 + (2 * ctx.rank - ctx.world_size + 1) * ctx.step)
+        errors = torch.tensor(10.0 + (2 * ctx.rank - ctx.world_size + 1) * ctx.step).to(ctx.device)
         ctx.scheduler.step(pool(errors) / ctx.world_size)
         model[1].running_var *= 0.9  # has the reference repeat this hook for each rank
 

@@ -26,6 +26,8 @@ CLEAR_FACTOR = 20
 _MANY_ELEMENTS = 8
 # The fingerprint of a small tensor is exact, and that of a large one only roughly so.
 _SAME_PART, _LIKE_A_PART = 1e-3, 0.15
+# A norm is summed in another order after a permutation, even where no error is allowed.
+_SAME_NORM = 1e-9
 
 
 def from_values(finding: Finding, failure: Failure, evidence: Evidence) -> Finding:
@@ -81,7 +83,7 @@ def _permuted(failure: Failure) -> str:
     distance = failure.distance
     close = min(failure.result.verdict.allowed, distance.error / MARGIN)
     size = math.hypot((1 + distance.offset) * distance.size, distance.residual)
-    if abs(size - distance.size) > close:  # which spares sorting
+    if not math.isclose(size, distance.size, rel_tol=_SAME_NORM, abs_tol=close):  # spares sorting
         return ""
     for dim, kind in enumerate(("rows", "columns") if expected.dim() > 1 else ()):
         sides = [as_matrix(side.transpose(0, dim)).double() for side in (actual, expected)]

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Literal
 from unittest import SkipTest
@@ -199,6 +200,7 @@ def _ranks_share(device: torch.device) -> float:
     return 1 / (default_world_size() or 1)
 
 
+@cache
 def _host_memory(root: Path = Path("/")) -> int | None:
     """With swap, and within the limit of a container or job. `None` where the system is silent."""
     limits = []

@@ -54,6 +54,7 @@ class ForkServer:
         self.has_served = False
         self.is_spent = False
         self._seen: set[str] = set()
+        self._count = 0
         self._requested: set[str] = set()
 
     @classmethod
@@ -123,7 +124,11 @@ class ForkServer:
     def _news(self) -> list[str]:
         """The modules to preload that it has not been asked for yet."""
         with _pool.lock:
-            unseen = list(filterfalse(self._seen.__contains__, sys.modules.copy()))
+            modules = sys.modules.copy() if len(sys.modules) != self._count else ()
+            unseen, self._count = (
+                list(filterfalse(self._seen.__contains__, modules)),
+                len(sys.modules),
+            )
             self._seen.update(unseen)
             wanted = [m for m in (*in_use(unseen), *_pool.learned) if m not in self._requested]
             self._requested.update(wanted)

@@ -65,7 +65,7 @@ class Surroundings:
         wanted = {**self.environment, **variables}
         for name in os.environ.keys() - wanted.keys():
             del os.environ[name]
-        os.environ.update(wanted)
+        os.environ.update(wanted.items() - os.environ.items())
         tempfile.tempdir = None
         sys.path[:] = self.path
         # A folder that did not exist when the fork server looked is remembered as `None`.

@@ -18,10 +18,8 @@ import torch.distributed as dist
 
 from gradparity._launch.contract import Job, Program
 from gradparity._launch.devices import Placement, callers_device, place_ranks, threads_per_rank
-from gradparity._launch.failures import (
-    describe_warnings,
-)
-from gradparity._launch.forking import fork_server_for
+from gradparity._launch.failures import describe_warnings
+from gradparity._launch.forking import ForkServer, fork_server_for
 from gradparity._launch.isolation import Surroundings
 from gradparity._launch.local_ranks import LocalRanks
 from gradparity._launch.module_state import capture_modules
@@ -124,6 +122,8 @@ class LocalLauncher:
         ranks = kept or LocalRanks.open(self.job)
         try:
             folders = ranks.begin(self.job, self.device, may_be_kept=key is not None)
+            # Asked once: the fork server cannot answer while it forks.
+            server = self._fork_server() if kept is None else None
             for rank, task in enumerate(tasks):
                 own = {**self.placement.variables(rank, port), **variables(rank)}
                 spec = self._spec(
@@ -132,7 +132,7 @@ class LocalLauncher:
                 # Joined into a copy, since the caller may write to the batches from here on.
                 if kept is None:
                     label = None if is_repeat else self.label.format(rank)
-                    ranks.add(to_bytes(spec), self._starter(spec), label)
+                    ranks.add(to_bytes(spec), self._starter(spec, server), label)
                 else:
                     ranks.send(rank, to_bytes(spec))
             yield ranks
@@ -193,9 +193,13 @@ class LocalLauncher:
             sends_on_gpu=self.job.receives_on_gpu,
         )
 
-    def _starter(self, spec: RankSpec) -> Callable[[Ends], Process]:
+    def _fork_server(self) -> ForkServer | None:
+        if self.job.options.fresh_interpreters:
+            return None
+        return fork_server_for(self.surroundings.environment)
+
+    def _starter(self, spec: RankSpec, server: ForkServer | None) -> Callable[[Ends], Process]:
         environment = self.surroundings.environment
-        server = None if self.job.options.fresh_interpreters else fork_server_for(environment)
         if server is not None:
             return partial(server.fork, folders=spec.folders.paths)
         return partial(FreshProcess.start, {**environment, **spec.variables}, spec.folders.paths)

@@ -245,7 +245,8 @@ class LocalRanks:
 
     def gather(self) -> list[Any]:
         __tracebackhide__ = True
-        self._wait()
+        if not self.are_ahead:
+            self._wait()
         if silent := [each.rank for each in self._connections if not each.inbox]:
             raise self._error(f"The program on {name_ranks(silent)} returned too early.")
         messages, blocks = zip(*(each.take() for each in self._connections), strict=True)

@@ -13,11 +13,13 @@ import os
 import pickle
 import sys
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
+from importlib import import_module
 from itertools import zip_longest
+from operator import attrgetter
 from pathlib import Path
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -37,7 +39,7 @@ _SPARED_SHARED_MEMORY = 32 << 20
 _SAMPLED_BYTES = 1024
 _ALIGNMENT = 512
 
-Reserve = Callable[[int], bytes | None]
+AskForBlock = Callable[[int], bytes | None]
 """Asks the receiver for a block of this size on its GPU, and returns the block's handle."""
 Restore = Callable[[torch.Tensor, tuple[int, ...], bool], torch.Tensor]
 """`restore(tensor, strides, requires_grad)`: what stands in the unpacked value for a tensor."""
@@ -76,7 +78,7 @@ def to_message(
     packed: Packed,
     shared: Path | None = None,
     round_: int | None = None,
-    reserve: Reserve | None = None,
+    reserve: AskForBlock | None = None,
 ) -> Message:
     """`shared` is the run's folder in shared memory, if it has one.
 
@@ -108,16 +110,13 @@ def open_messages(
         (shared / key).unlink()
     opened: list[Packed] = []
     for message, block in zip_longest(messages, blocks):
-        on_gpu = _from_block(message, block, opened)
-        tensors = [
-            on_gpu[index]
-            if index in on_gpu
-            else mapped[h.key]
-            if h.key
-            else _from_data(h, index, opened)
-            for index, h in enumerate(message.handles)
-        ]
-        opened.append(Packed(message.skeleton, tensors))
+        tensors = _from_block(message, block, opened)
+        for index, handle in enumerate(message.handles):
+            if handle.key:
+                tensors[index] = mapped[handle.key]
+            elif index not in tensors:
+                tensors[index] = _from_data(handle, index, zip(messages, opened, strict=False))
+        opened.append(Packed(message.skeleton, [tensors[i] for i in range(len(tensors))]))
     return opened
 
 
@@ -208,11 +207,18 @@ class _Unpacker(CodeUnpickler):
         self._restore = restore
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) != (__name__, _tensor_at.__name__):
+        if not module.startswith("gradparity."):
             return super().find_class(module, name)
+        if (found := _find_ours(module, name)) is not _tensor_at:
+            return found
         # The memo keeps this function: a reference to self would make a cycle that holds tensors.
         tensors, restore = self._tensors, self._restore
         return lambda index, *traits: restore(tensors[index], *traits)
+
+
+@cache
+def _find_ours(module: str, name: str) -> Any:
+    return attrgetter(name)(import_module(module))
 
 
 def _has_name(value: type | FunctionType) -> bool:
@@ -241,7 +247,7 @@ def _span(tensor: torch.Tensor) -> int:
     return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
-def _put_in_block(tensors: Sequence[torch.Tensor], reserve: Reserve) -> dict[int, int]:
+def _put_in_block(tensors: Sequence[torch.Tensor], reserve: AskForBlock) -> dict[int, int]:
     """The offset of each tensor that it took, by index."""
     offsets, size = {}, 0
     for index, tensor in enumerate(tensors):
@@ -344,15 +350,16 @@ def _has_same_bytes(left: torch.Tensor, right: torch.Tensor) -> bool:
     return torch.equal(left.view(-1).view(words), right.view(-1).view(words))
 
 
-def _from_data(handle: TensorHandle, index: int, earlier: Sequence[Packed]) -> torch.Tensor:
-    """A large one that a peer has sent too is not kept twice."""
+def _from_data(
+    handle: TensorHandle, index: int, earlier: Iterable[tuple[Message, Packed]]
+) -> torch.Tensor:
+    """One that a peer has sent too is not kept twice, and later needs no comparing."""
     if not handle.data:
         return torch.empty(handle.shape, dtype=handle.dtype, device="cpu")
-    own = torch.frombuffer(handle.data, dtype=handle.dtype).view(handle.shape)
-    if own.nbytes < LARGE_TENSOR:
-        return own
-    peers = (tensor for peer in earlier for tensor in peer.tensors[index : index + 1])
-    return next((tensor for tensor in peers if _has_same_bytes(tensor, own)), own)
+    for message, opened in earlier:
+        if handle in message.handles[index : index + 1]:
+            return opened.tensors[index]
+    return torch.frombuffer(handle.data, dtype=handle.dtype).view(handle.shape)
 
 
 def _from_file(dtype: torch.dtype, shape: tuple[int, ...], path: Path) -> torch.Tensor:

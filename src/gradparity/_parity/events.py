@@ -85,7 +85,8 @@ class BackwardDone(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class AfterBackwardDone(Event):
-    random: RandomState
+    random: RandomState | None
+    """`None`, here and after the step, if the reference has no such hook to run from it."""
     grads: Shards | None
     """`None` if the rank has no such hook, or they cannot be seen."""
 
@@ -101,7 +102,7 @@ class UpdateDone(Event):
 
 @dataclass(frozen=True, kw_only=True)
 class AfterStepDone(Event):
-    random: RandomState
+    random: RandomState | None
     params: Shards | None
     """`None` if the rank has no such hook."""
     optimizer: OptimizerView | None

@@ -180,7 +180,7 @@ def check_after_step(
 def _after_step_again(
     check: Check,
     step: int,
-    random: RandomState,
+    random: RandomState | None,
     before: Tensors,
     end: End | None,
     perturbation: Perturbation | None,

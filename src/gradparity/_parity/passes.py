@@ -1,6 +1,5 @@
 """Runs forward and backward on the reference, one data rank after the other."""
 
-import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -253,15 +252,11 @@ def _followed(start: Start, earlier: Sequence[End], micro_batch: int) -> dict[st
 
 
 def _is_same(before: Any, after: Any) -> bool:
-    if isinstance(before, Tensor):
-        return torch.equal(before, after)
-    return _as_bytes(before) == _as_bytes(after)
+    return torch.equal(before, after) if isinstance(before, Tensor) else bool(before == after)
 
 
 def _as_bytes(state: Any) -> bytes:
-    if isinstance(state, tuple) and isinstance(state[0], str):
-        state = state[1].tobytes(), state[2:]  # An array that has travelled pickles differently.
-    return digest(state).encode() if isinstance(state, Tensor) else pickle.dumps(state)
+    return (digest(state) if isinstance(state, Tensor) else repr(state)).encode()
 
 
 def _perturb_terms_of_small_biases(loss: Tensor, perturbation: Perturbation) -> None:

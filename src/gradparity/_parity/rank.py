@@ -202,7 +202,7 @@ class Rank:
         return losses
 
     def _after_backward(self, step: int) -> AfterBackwardDone:
-        random = random_state(self.ctx.device)
+        random = random_state(self.ctx.device) if self.recipe.after_backward is not None else None
         is_shared = self.setup.after_backward is None and self.recipe.after_backward is not None
         if is_shared and self.setup.scaler is not None and not self.is_unscaled:
             # The hook is the plain model's too, and so knows of no scale.
@@ -233,7 +233,8 @@ class Rank:
         )
 
     def _after_step(self, step: int) -> AfterStepDone:
-        random, is_last = random_state(self.ctx.device), step == len(self.work.batches) - 1
+        random = random_state(self.ctx.device) if self.recipe.after_step is not None else None
+        is_last = step == len(self.work.batches) - 1
         ran = self._run_hook(self.setup.after_step or self.recipe.after_step, step)
         return AfterStepDone(
             step=step,

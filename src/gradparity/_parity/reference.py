@@ -176,8 +176,11 @@ class ReferenceModel(Stepper):
             for name, first in self.plain.first_names.items()
         }
 
-    def run_hook(self, hook: Callable[..., Any] | None, step: int, random: RandomState) -> None:
+    def run_hook(
+        self, hook: Callable[..., Any] | None, step: int, random: RandomState | None
+    ) -> None:
         if hook is not None:
+            assert random is not None
             set_random_state(random, self.device)
             optimizer, scheduler = self.optimization.as_given, self.optimization.scheduler_as_given
             ctx = _context(self.device, step=step, optimizer=optimizer, scheduler=scheduler)

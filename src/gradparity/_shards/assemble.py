@@ -152,6 +152,8 @@ def assemble(
     def is_foreign(ranks: Iterable[int]) -> bool:
         return model_rank > 0 and all(layout.model_rank(rank) != model_rank for rank in ranks)
 
+    if len(groups) == 1 and (whole := _one_whole_tensor(groups[0])) is not None:
+        return FullTensor((Replica(whole, tuple(sorted(dict(groups[0])))),), tuple(groups[0]))
     groups = [_with_fitting_boxes(group) for group in groups]
     shards = tuple(held for group in groups for held in group)
     if problem := _misfit(shards):
@@ -178,6 +180,19 @@ def assemble(
                 replicas, Replica(tensor, tuple(sorted(ranks)), unjoined if is_large else None)
             )
     return FullTensor(tuple(replicas), shards, tuple(sorted(unequal)))
+
+
+def _one_whole_tensor(group: Sequence[Held]) -> Tensor | None:
+    """The usual case under DDP, where the ranks' equal tensors arrive as one."""
+    data = group[0][1].data
+    if data is None or data.is_meta:
+        return None
+    is_whole = all(
+        shard.data is data
+        and (shard.shape, shard.box, shard.span, shard.terms) == (data.shape, None, None, 1)
+        for _, shard in group
+    )
+    return data if is_whole and data.numel() else None
 
 
 def _with_fitting_boxes(group: Sequence[Held]) -> Sequence[Held]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from gradparity._compat import is_instance
+from gradparity._randomness import without_arrays
 from gradparity._shards import compat
 from gradparity._shards.assemble import INTEGERS, FirstReplicas
 from gradparity._shards.compat import plain_data
@@ -238,8 +239,8 @@ def _state_accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return value.getstate, value.setstate
     if is_instance(value, "numpy.random", "RandomState"):
-        return value.get_state, value.set_state
+        return lambda: without_arrays(value.get_state(legacy=False)), value.set_state
     if is_instance(value, "numpy.random", "Generator"):
         bits = value.bit_generator
-        return lambda: bits.state, lambda state: setattr(bits, "state", state)
+        return lambda: without_arrays(bits.state), lambda state: setattr(bits, "state", state)
     return None

@@ -155,6 +155,8 @@ def fingerprint(tensor: Tensor) -> Tensor:
 
 def fingerprint_on_device(tensor: Tensor) -> Tensor:
     """Does not wait for a GPU."""
+    if tensor.numel() <= _SKETCH_WIDTH and tensor.is_floating_point():  # the same, in fewer calls
+        return tensor.reshape(-1).to(torch.float64, copy=True)
     return _folded(tensor[None])[0]
 
 

@@ -148,8 +148,9 @@ class StateTolerance:
         for perturbations in ROUNDS:
             if perturbed is None or all(math.isinf(entry[2].error) for entry in found):
                 break
+            clean = _fingerprints_at(actual, expected)
             for states in map(perturbed, perturbations):
-                self._measure_noise(actual, expected, states)
+                self._measure_noise(clean, _fingerprints_at(actual, states))
             found = list(self._differences(step, actual, expected))
         return found
 
@@ -194,9 +195,8 @@ class StateTolerance:
         return Difference("", float(shard.data.norm()), size, error, allowed / scale)
 
     def _measure_noise(
-        self, actual: Sequence[tuple[int, str, StateSummary]], expected: States, moved: States
+        self, clean: Mapping[object, Tensor], other: Mapping[object, Tensor]
     ) -> None:
-        clean, other = _fingerprints_at(actual, expected), _fingerprints_at(actual, moved)
         for place in clean.keys() & other.keys():
             noise = float(torch.dist(other[place], clean[place]).nan_to_num(0.0, 0.0))
             self._noise[place] = max(self._noise.get(place, 0.0), noise)
