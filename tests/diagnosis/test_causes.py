@@ -23,7 +23,7 @@ from gradparity._shards.assemble import Gathered
 from gradparity._shards.shard import Shard, shard_of
 from gradparity._tolerance.compare import compare
 from gradparity._tolerance.noise import Noise, Replays
-from gradparity._tolerance.values import ValueTolerance
+from gradparity._tolerance.values import ValueTolerance, exactly
 from kit.checks import check_lm, check_mlp, failure
 
 WEIGHT = torch.randn(48, 48, generator=torch.Generator().manual_seed(0))
@@ -59,6 +59,15 @@ def test_a_place_is_a_cause_only_if_a_layout_could_make_it(actual, cause):
 def test_a_place_is_no_cause_beside_a_tensor_that_is_wrong_throughout():
     assert causes(w=with_rows([47]), other=with_rows([*range(48)])) == ["unknown"] * 2
     assert causes("result", w=with_rows([47])) == ["unknown"]
+
+
+def test_a_permutation_is_named_where_no_error_is_allowed():
+    layout, generator = Layout({"dp": 1}, ("dp",)), torch.Generator().manual_seed(0)
+    expected = {str(index): torch.randn(48, 16, generator=generator) for index in range(20)}
+    ranks = Gathered({0: {n: shard_of(own.roll(8, 0)) for n, own in expected.items()}}, layout)
+    results = compare(ranks, expected, partial(exactly, expected))
+    findings = diagnose("setup", 0, results, ranks, expected, Evidence(layout))
+    assert [finding.cause for finding in findings] == ["permuted"] * 20
 
 
 def test_another_sample_of_the_same_distribution_is_not_permuted():

@@ -76,3 +76,15 @@ def test_a_frozen_model_is_refused_at_once():
 def test_tolerances_that_hide_a_doubling_are_refused():
     with pytest.raises(gp.HealthCheckError, match="too_noisy"):
         gp.check_parity(**on_mlp(p.mean_times(2)), options=gp.Options(tolerances={"*": 10}))
+
+
+def test_a_reference_that_begins_to_drift_later_is_refused_too():
+    calls, first = itertools.count(1), []
+
+    def loss_fn(model, x):
+        first.append(next(model.parameters()).sum().item())
+        has_stepped = first[-1] != first[0]
+        return models.squared(model, x + 1e-2 * next(calls) * has_stepped)
+
+    with pytest.raises(gp.HealthCheckError, match="unrepeatable_reference"):
+        gp.check_parity(**on_mlp(DDP, loss_fn=loss_fn))

@@ -124,6 +124,20 @@ def test_python_and_numpy_random_numbers_are_replayed():
     assert check_mlp(DDP, loss_fn=loss_fn).worst.error == 0
 
 
+def test_numpy_with_another_bit_generator():
+    def wrap(model, ctx):
+        np.random.set_bit_generator(np.random.Philox(ctx.rank))
+        return DDP(model)
+
+    usual = np.random.get_bit_generator()
+    np.random.set_bit_generator(np.random.Philox())
+    try:
+        report = check_mlp(wrap, loss_fn=lambda m, x: models.squared(m, x + np.random.rand()))
+    finally:
+        np.random.set_bit_generator(usual)
+    assert (report.worst.error, report.caveats) == (0, {})
+
+
 def test_model_that_changes_its_input_in_place():
     def builder():
         return nn.Sequential(nn.LeakyReLU(0.5, inplace=True), nn.Linear(16, 4))

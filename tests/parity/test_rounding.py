@@ -136,6 +136,7 @@ GENERATORS = {
         lambda g: torch.rand((), generator=g).item(),
     ),
     "numpy": (np.random.default_rng, lambda g: g.random()),
+    "numpy's older": (np.random.RandomState, lambda g: g.rand()),
     "python": (random.Random, lambda g: g.random()),
 }
 

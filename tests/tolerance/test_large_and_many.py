@@ -105,3 +105,26 @@ def test_replays_are_drawn_only_while_a_tensor_is_in_doubt():
     assert judge(1e-4) == ([True, True], 1, True)
     assert judge(1e-2) == ([True, True], 2, True)
     assert judge(0.5) == ([True, False], 3, True)
+
+
+def test_a_stage_that_has_failed_is_spared_the_search():
+    expected, drawn = {"w": randn(32, 32, seed=0)}, []
+
+    def perturbed(perturbation):
+        drawn.append(perturbation)
+        return {"w": expected["w"] + 1e-3 * randn(32, 32, seed=len(drawn))}
+
+    def judge(has_failed):
+        drawn.clear()
+        rule = ValueTolerance(Noise(expected, Replays(perturbed, unit=1e-3)), has_failed=has_failed)
+        (verdict,) = rule([("w", expected["w"] + 0.1 * randn(32, 32, seed=99))])
+        return verdict.passed, len(drawn)
+
+    assert (judge(has_failed=True), judge(has_failed=False)) == ((False, 2), (False, 26))
+
+
+def test_a_small_tensor_has_the_same_fingerprint_alone_and_stacked():
+    alike = {key: randn(3, 5, seed=key).t() for key in range(2)}
+    assert all(
+        map(torch.equal, fingerprints(alike.items()).values(), map(fingerprint, alike.values()))
+    )

@@ -349,6 +349,21 @@ def test_an_optimizer_that_holds_several_others(holder):
     assert fails(faulty, "update", "scaled").name == "0.weight"
 
 
+@pytest.mark.parametrize(
+    "spoil",
+    [lambda adam: adam.state.clear(), lambda adam: adam.param_groups[0].update(betas=(0.5, 0.9))],
+    ids=["lost state", "other betas"],
+)
+def test_no_fault_hides_inside_an_optimizer_that_holds_others(spoil):
+    class Spoiled(Container):
+        def step(self):
+            if is_split():
+                spoil(self.inner[0])
+            super().step()
+
+    assert fails(program(optim=lambda model: Spoiled(model, list)), "update").step == 1
+
+
 def test_dropout_in_attention_is_turned_off():
     def build():
         return nn.Sequential(

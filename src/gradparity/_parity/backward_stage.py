@@ -346,7 +346,8 @@ def _note_what_widened(replay: StepReplay, results: Sequence[Result]) -> None:
     card.exempt(
         "other_kernels", "grad", step, inexact, evidence=is_low and replay.runs_other_kernels
     )
-    card.exempt("unrepeatable_kernels", "grad", step, inexact, evidence=not replay.repeats_itself)
+    varies = replay.repeats_itself is False
+    card.exempt("unrepeatable_kernels", "grad", step, inexact, evidence=varies)
     card.exempt("unit_inputs", "grad", step, casting, evidence=dtype is not None)
 
 

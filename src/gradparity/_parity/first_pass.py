@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from gradparity._parity import health
-from gradparity._parity.events import BackwardDone
+from gradparity._parity.events import BackwardDone, mean_losses
 from gradparity._parity.passes import Pass
 from gradparity._parity.plan import Check, State
 from gradparity._parity.replay import StepReplay, replay_of
-from gradparity._shards.assemble import Gathered
+from gradparity._shards.assemble import Gathered, same_bits
 from gradparity._tolerance.distance import is_finite, measure
 
 # The ranks may overflow where the reference just does not, and the other way round.
@@ -31,9 +31,23 @@ def first_pass(
         return replay, done, True
     replay, done = _without_own_overflow(replay, done)
     repeats = state.repeats_itself
-    if repeats is None:
+    # Until the ranks differ from it, no noise is measured that a drifting reference could inflate.
+    if repeats is None and not _is_exact(check, done, events, actual):
         repeats = health.require_repeatable(replay, done)
     return *_with_the_ranks_masks(replace(replay, repeats_itself=repeats), done, actual), False
+
+
+def _is_exact(
+    check: Check, done: Pass, events: Sequence[BackwardDone], actual: Gathered | None
+) -> bool:
+    """Whether the ranks have the pass's losses and gradients, to the bit."""
+    losses, dp_rank = mean_losses([event.loss for event in events]), check.layout.dp_rank
+    if actual is None or any(done.ends[dp_rank(r)].loss != own for r, own in losses.items()):
+        return False
+    replicas = ((actual[name].replicas, grad) for name, grad in done.grads.items())
+    return actual.tensors().keys() == done.grads.keys() and all(
+        len(own) == 1 and same_bits(own[0].tensor, grad) for own, grad in replicas
+    )
 
 
 def _is_rightful_overflow(replay: StepReplay, done: Pass, actual: Gathered | None) -> bool:

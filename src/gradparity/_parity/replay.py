@@ -47,7 +47,8 @@ class StepReplay:
     ranks_compile: bool
     earlier: Tensors
     """The fingerprints of the gradients of the step before."""
-    repeats_itself: bool = True
+    repeats_itself: bool | None = None
+    """As in `State`."""
     keeps_dtype: bool = False
     """Whether all replays must compute in `arithmetic`'s dtype, since masks depend on it."""
 
@@ -103,7 +104,7 @@ class StepReplay:
         precision, graph = self.check.plan.precision, self.check.reference.replayer.graph
         if precision.compute is not None or precision.reduce is not None:
             yield self.as_declared()
-        if not self.repeats_itself:
+        if self.repeats_itself is False:
             yield from (self.run() for _ in range(_REPEATS))
         if not self.runs_other_kernels:
             return
