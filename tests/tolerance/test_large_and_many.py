@@ -128,3 +128,28 @@ def test_a_small_tensor_has_the_same_fingerprint_alone_and_stacked():
     assert all(
         map(torch.equal, fingerprints(alike.items()).values(), map(fingerprint, alike.values()))
     )
+
+
+@pytest.mark.parametrize(
+    ("noise", "error", "outcome"),
+    [
+        (1e-2, 1e-2, (True, 8)),
+        (3e-4, 1e-2, (False, 30)),  # one rounding is allowed only where the replays show it
+        (6e-2, 5e-2, (True, 30)),  # more than one still takes the search
+    ],
+)
+def test_one_rounding_in_half_precision_needs_no_search(noise, error, outcome):
+    expected, drawn = {"w": randn(64, 64, seed=0)}, []
+
+    def perturbed(perturbation):
+        drawn.append(perturbation)
+        size = noise * (20 if abs(perturbation.strength) > 3 else 1)
+        return {"w": expected["w"] + size * randn(64, 64, seed=len(drawn))}
+
+    def judge(own_eps):
+        drawn.clear()
+        rule = ValueTolerance(Noise(expected, Replays(perturbed)), own_eps=own_eps)
+        return rule([("w", expected["w"] + error * randn(64, 64, seed=99))])[0].passed, len(drawn)
+
+    assert judge(torch.finfo(torch.bfloat16).eps) == outcome
+    assert judge(0.0) == (outcome[0], 30)

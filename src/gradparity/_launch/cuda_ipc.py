@@ -34,6 +34,7 @@ class Blocks:
     def __init__(self, device: torch.device, world_size: int) -> None:
         self._device, self._world_size = device, world_size
         self._room: int | None = None
+        self._is_tight = False
 
     def allocate(self, size: int) -> tuple[Tensor, bytes] | None:
         """A block of bytes and its handle; `None` if the host must carry them."""
@@ -44,6 +45,7 @@ class Blocks:
             if self._room is None:
                 self._room = free + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
             if size * self._world_size * _ROUNDS_OF_ROOM > self._room:
+                self._is_tight = True
                 return None
             address, handle = ctypes.c_uint64(), _Handle()
             if driver.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(size)):
@@ -53,6 +55,11 @@ class Blocks:
                 return None
             return torch.as_tensor(memory, device=self._device), bytes(handle)
         return None  # The GPU is in a state that the reference will report.
+
+    def make_room(self) -> None:
+        """Before the ranks go on: where room is short, they need what the reference has cached."""
+        if self._is_tight:
+            torch.cuda.empty_cache()
 
 
 class _Memory:

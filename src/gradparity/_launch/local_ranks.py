@@ -249,6 +249,7 @@ class LocalRanks:
             self._wait()
         if silent := [each.rank for each in self._connections if not each.inbox]:
             raise self._error(f"The program on {name_ranks(silent)} returned too early.")
+        self._blocks.make_room()
         messages, blocks = zip(*(each.take() for each in self._connections), strict=True)
         return [unpack(packed) for packed in open_messages(messages, self._folders.shared, blocks)]
 

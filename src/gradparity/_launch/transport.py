@@ -258,6 +258,8 @@ def _put_in_block(tensors: Sequence[torch.Tensor], reserve: AskForBlock) -> dict
     handle = reserve(size) if size else None
     if handle and cuda_ipc.fill(handle, [(at, tensors[index]) for index, at in offsets.items()]):
         return offsets
+    if size:  # Room on the GPU is short, and what this rank has cached is no use while it waits.
+        torch.cuda.empty_cache()
     return {}
 
 

@@ -241,7 +241,13 @@ def _attempt(
     loss_results, grad_results = [], []
     # The gradients come first, or each replay for the loss would measure them all.
     if actual is not None:
-        rule = ValueTolerance(noise, replay.coarsest_eps, check.tolerances, replay.computed_eps)
+        rule = ValueTolerance(
+            noise,
+            replay.coarsest_eps,
+            check.tolerances,
+            replay.computed_eps,
+            own_eps=eps(replay.own_dtype),
+        )
         grad_results = compare(actual, expected, rule)
         if _has_same_forward(replay, done, losses):
             grad_results = _sharpened(grad_results, actual, rule, replay)

@@ -6,7 +6,8 @@ Replays are costly, so they are drawn in rounds, and only while a tensor is stil
 2. The modelled ones, such as the declared precision, one by one.
 3. Two opposite perturbations.
 4. Four strong ones. An error that these cannot reach is a fault, and ends the search for all.
-5. Up to 24 more, in search of jumps. See [Note: Jumps] in `noise.py`.
+5. Two more, for an error of about one rounding in the half precision that both sides compute in.
+6. Up to 22 more, in search of jumps. See [Note: Jumps] in `noise.py`.
 """
 
 import math
@@ -54,6 +55,7 @@ _STRONG = tuple(Perturbation(seed, sign * 64) for seed in (1, 2) for sign in (1,
 _STRONG_NEEDS_UNIT_BELOW = 1e-5
 _SEARCH = tuple(Perturbation(seed, 3) for seed in range(3, 27))
 _SHORT_SEARCH = _SEARCH[:8]
+_BEFORE_SEARCH = _OPPOSITE + _SEARCH[:2]
 # Noise of more rounding units than this may be jumps, even if every replay has it.
 _SMOOTH_UNITS = 32
 # A tensor whose noise is this share of its size is nothing but noise.
@@ -109,6 +111,8 @@ class ValueTolerance:
     """That of a dtype in which both sides compute, but with other kernels."""
     factor_roundings: int = 1
     """How many roundings can add up to a common factor."""
+    own_eps: float = 0.0
+    """That of the dtype in which the reference computes."""
     has_failed: bool = False
     """Whether the stage fails whatever this rule finds, so that a search would only cost time."""
 
@@ -133,6 +137,7 @@ class ValueTolerance:
             decide(partial(self._against_noisiest, _OPPOSITE), is_last=True)
         if any(map(self._is_beyond_rounding, pending.values())):
             decide(partial(self._against_noisiest, _OPPOSITE + _STRONG), is_last=True)
+        decide(self._against_one_rounding)
         decide(partial(self._without_jumps, _OPPOSITE + _SHORT_SEARCH))
         decide(partial(self._without_jumps, _OPPOSITE + _SEARCH), is_last=True)
         return [verdicts[index] for index in range(len(verdicts))]
@@ -228,6 +233,17 @@ class ValueTolerance:
     def _against_noisiest(self, perturbations: Sequence[Perturbation], tensor: _Pending) -> Verdict:
         samples = self.noise.samples(tensor.name, perturbations)
         return self._judge(tensor, max((s.noise for s in samples), default=0.0), samples)
+
+    def _against_one_rounding(self, tensor: _Pending) -> Verdict:
+        """In half precision, one atomic add in another order soon moves every later rounding.
+
+        So does each replay. Noise that all of them have, up to one rounding, is no jump. Only a
+        share of it counts, so that this allows no more than the search would.
+        """
+        samples = self.noise.samples(tensor.name, _BEFORE_SEARCH)
+        quietest = min((sample.noise for sample in samples), default=0.0)
+        rounding = _MEAN_ROUNDING * self.own_eps * tensor.distance.size
+        return self._judge(tensor, min(_LEFT_BY_JUMPS * quietest, rounding), samples)
 
     def _without_jumps(self, perturbations: Sequence[Perturbation], tensor: _Pending) -> Verdict:
         """Judges the error as it is and, if that fails, what the replays' jumps leave of it.
