@@ -1,6 +1,6 @@
 """Times small checks against other ways of starting ranks: two ranks, DDP, three steps.
 
-    python benchmarks/speed.py [--device cuda] [--checks 20]
+    python benchmarks/speed.py [--device cuda] [--checks 20] [--against SRC --rounds 5]
 
 Each contender is a test file that pytest runs in a new process. gradparity trains and judges;
 the others only train. Every ratio compares times from this one run.
@@ -16,7 +16,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -167,6 +169,18 @@ def run_file(
         return Timing(whole, json.loads(Path(folder, "durations.json").read_text()))
 
 
+def in_turns(runs: dict[str, Callable[[], Timing | None]], rounds: int) -> dict[str, Timing]:
+    """The medians of each. Taking turns keeps a busy minute from falling on one of them."""
+    by_round = [[run() or sys.exit(1) for run in runs.values()] for _ in range(rounds)]
+    return {
+        name: Timing(
+            statistics.median(timing.whole for timing in own),
+            list(map(statistics.median, zip(*(timing.tests for timing in own), strict=True))),
+        )
+        for name, own in zip(runs, zip(*by_round, strict=True), strict=True)
+    }
+
+
 def time_import() -> list[float]:
     """Seconds for the import, and for the first use of a name, which loads the rest."""
     runs = [subprocess.check_output([sys.executable, "-c", IMPORT]).split() for _ in range(5)]
@@ -192,6 +206,7 @@ def main() -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--checks", type=int, default=20, help="checks in a file, 2 or more")
     parser.add_argument("--against", help="the src folder of another version, to time as well")
+    parser.add_argument("--rounds", type=int, default=1, help="runs of each of gradparity's files")
     parser.add_argument("--only", default="", help="a regular expression over the other launchers")
     arguments = parser.parse_args()
     device, checks = arguments.device, arguments.checks
@@ -210,14 +225,17 @@ def main() -> None:
     )
     print(f"| Launcher | First check | Each further check | File of {checks} |")
     print("| --- | --- | --- | --- |")
-    ours = run_file(GRADPARITY, device, checks) or sys.exit(1)
-    print_row("gradparity", ours, ours)
-    if kept := run_file(GRADPARITY, device, checks, "--gradparity-reuse-ranks"):
-        print_row("gradparity, on kept ranks", kept, ours)
-    if arguments.against and (
-        other := run_file(GRADPARITY, device, checks, path=arguments.against)
-    ):
-        print_row(f"gradparity from {arguments.against}", other, ours)
+    run = partial(run_file, GRADPARITY, device, checks)
+    runs = {
+        "gradparity": run,
+        "gradparity, on kept ranks": partial(run, "--gradparity-reuse-ranks"),
+    }
+    if arguments.against:
+        runs[f"gradparity from {arguments.against}"] = partial(run, path=arguments.against)
+    timings = in_turns(runs, arguments.rounds)
+    ours = timings["gradparity"]
+    for name, timing in timings.items():
+        print_row(name, timing, ours)
     for name, source, count in (
         ("gradparity, not warmed by the plugin", GRADPARITY, 2),
         ("torch.multiprocessing.spawn", SPAWN, min(checks, 4)),

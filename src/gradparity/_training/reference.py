@@ -340,9 +340,10 @@ _DEEPEST_HOLDER = 2
 
 def _holds_others(optimizer: Any) -> bool:
     """A copy of it would step those too, as that of torchtitan's `OptimizersContainer` would."""
-    held = [v for k, v in vars(optimizer).items() if k not in ("state", "param_groups")]
+    held = level = [v for k, v in vars(optimizer).items() if k not in ("state", "param_groups")]
     for _ in range(_DEEPEST_HOLDER):
-        held += [inner for value in held for inner in (children(value) or {}).values()]
+        level = [inner for value in level for inner in (children(value) or {}).values()]
+        held = held + level
     return any(isinstance(value, torch.optim.Optimizer | nn.Module) for value in held)
 
 
