@@ -6,12 +6,14 @@ import importlib
 import os
 import sys
 import threading
+import time
 
 import pytest
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from gradparity import WorkerError, check_parity, run_on_ranks
+from gradparity._launch import pickling
 from gradparity._launch.launcher import launch
 from kit.processes import make_job, run_python, write
 
@@ -247,3 +249,18 @@ def test_a_class_that_torch_has_renamed_reaches_the_ranks():
 
     chosen = SDPBackend.MATH
     assert run_on_ranks(lambda ctx: (chosen, SDPBackend), world_size=1) == [(chosen, SDPBackend)]
+
+
+def test_a_process_is_not_dated_before_its_start():
+    """Or a module that a script writes just before it starts pytest would travel by value."""
+    for _ in range(5):
+        reading, writing = os.pipe()
+        before = time.time()
+        if not (pid := os.fork()):
+            os.write(writing, bytes([pickling._process_start() >= before - 1e-3]))
+            os._exit(0)
+        os.close(writing)
+        with open(reading, "rb") as answer:
+            is_later = answer.read()
+        os.waitpid(pid, 0)
+        assert is_later == b"\x01"

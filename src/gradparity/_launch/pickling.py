@@ -200,7 +200,8 @@ def _process_start() -> float:
     if sys.platform == "linux":
         with suppress(OSError):
             ticks = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[19])
-            age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+            # Rounded up, or a file that was written just before would count as edited since.
+            age = time.clock_gettime(time.CLOCK_BOOTTIME) - (ticks + 1) / os.sysconf("SC_CLK_TCK")
             if ticks:
                 return time.time() - age
     return time.time()

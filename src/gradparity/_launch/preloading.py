@@ -10,7 +10,7 @@ from gradparity._launch.processes import (
 )
 
 # DDP and the first use of an optimizer import Dynamo, so nearly every check needs it.
-ALWAYS = (CHILD_MODULE, "torch._dynamo")
+ALWAYS = (CHILD_MODULE, "gradparity._parity.rank", "torch._dynamo")
 
 # Other packages may read RANK or touch CUDA as they are imported, so each rank imports its own.
 _PACKAGES = frozenset(
@@ -49,8 +49,9 @@ def worth_preloading(modules: Iterable[str]) -> list[str]:
 
 
 def in_use(modules: Iterable[str]) -> list[str]:
-    """Those of the caller's imports that its ranks are likely to repeat."""
-    return worth_preloading(name for name in modules if package_of(name) in _PACKAGES)
+    """Those of the caller's imports that its ranks are likely to repeat. The checker is not."""
+    packages = _PACKAGES - {"gradparity"}
+    return worth_preloading(name for name in modules if package_of(name) in packages)
 
 
 def are_related(module: str, other: str) -> bool:

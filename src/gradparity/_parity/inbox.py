@@ -85,10 +85,10 @@ class Inbox:
     def receive(self, kind: type[E]) -> Iterator[list[E]]:
         """Each rank's next event. The block is in the reference's turn with the global state.
 
-        Taking turns is slow, so one goes on to the end of the step while the ranks are ahead.
+        Taking turns is slow, so one goes on for as long as the ranks are ahead.
         """
-        with ExitStack() as unless_the_step_goes_on:
-            unless_the_step_goes_on.callback(self.end_turn)
+        with ExitStack() as unless_the_check_goes_on:
+            unless_the_check_goes_on.callback(self.end_turn)
             if not self.ranks.are_ahead:
                 self.end_turn()
             events = self._take(kind)
@@ -96,8 +96,8 @@ class Inbox:
                 self._turn = ExitStack()
                 self._turn.enter_context(self.isolated())
             yield events
-            if kind not in (SetupDone, AfterStepDone):
-                unless_the_step_goes_on.pop_all()
+            if not (kind is AfterStepDone and events[0].step == self.last_step):
+                unless_the_check_goes_on.pop_all()
         events.clear()  # or the caller's name for them would keep their tensors for the whole step
 
     def _take(self, kind: type[E]) -> list[E]:

@@ -1,9 +1,11 @@
 """The ranks' side of `check_parity`: the training loop, which emits an event after each stage."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -23,7 +25,6 @@ from gradparity._parity.events import (
     SetupDone,
     UpdateDone,
 )
-from gradparity._parity.plan import Plan
 from gradparity._parity.recipe import (
     Optimization,
     Recipe,
@@ -33,7 +34,6 @@ from gradparity._parity.recipe import (
     make_optimization,
     share_of,
 )
-from gradparity._parity.restart import Checkpointing
 from gradparity._randomness import derive_seed, random_state, seed_all
 from gradparity._record.probes import RankProbes
 from gradparity._shards.borrowing import borrowing
@@ -43,6 +43,10 @@ from gradparity._shards.plain import generator_states
 from gradparity._shards.reader import ModelReader
 from gradparity._shards.shard import Shards, shard_of
 from gradparity._tolerance.optimizers import Settings, read_settings, summarize_state, unwrapped
+
+if TYPE_CHECKING:  # These would import the whole checker, which a rank has no use for.
+    from gradparity._parity.plan import Plan
+    from gradparity._parity.restart import Checkpointing
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,7 @@ def train(ctx: Context, arguments: Mapping[str, Any], work: RankWork, emit: Emit
             work.save.run(rank.setup.model, rank.optimization, replace(ctx, step=len(work.batches)))
 
 
-def set_up(ctx: Context, recipe: Recipe, work: RankWork, stack: ExitStack) -> "Rank":
+def set_up(ctx: Context, recipe: Recipe, work: RankWork, stack: ExitStack) -> Rank:
     options = work.options
     probes = stack.enter_context(RankProbes(work.probes, ctx.device))
     graphs_before = compat.compiled_graphs()

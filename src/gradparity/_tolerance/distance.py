@@ -155,8 +155,6 @@ def fingerprint(tensor: Tensor) -> Tensor:
 
 def fingerprint_on_device(tensor: Tensor) -> Tensor:
     """Does not wait for a GPU."""
-    if tensor.numel() <= _SKETCH_WIDTH and tensor.is_floating_point():  # the same, in fewer calls
-        return tensor.reshape(-1).to(torch.float64, copy=True)
     return _folded(tensor[None])[0]
 
 
@@ -168,8 +166,10 @@ def fingerprints(tensors: Iterable[tuple[K, Tensor]]) -> dict[K, Tensor]:
 
 def _folded(stack: Tensor, less: Tensor | None = None) -> Tensor:
     """The fingerprints of `stack - less`, in blocks, which take little memory."""
+    shape = stack.shape[0], math.prod(stack.shape[1:])
+    if less is None and shape[1] <= _SKETCH_WIDTH and stack.is_floating_point():  # in fewer calls
+        return stack.reshape(shape).to(torch.float64, copy=True)
     work = torch.promote_types((stack if less is None else less).dtype, torch.float32)
-    shape = len(stack), stack[0].numel()
     stack, less = stack.reshape(shape), None if less is None else less.reshape(shape)
     count, device = stack.shape[1] * (1 + work.is_complex), stack.device
 
