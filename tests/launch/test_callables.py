@@ -4,9 +4,11 @@ import dataclasses
 import functools
 import importlib
 import os
+import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -251,16 +253,11 @@ def test_a_class_that_torch_has_renamed_reaches_the_ranks():
     assert run_on_ranks(lambda ctx: (chosen, SDPBackend), world_size=1) == [(chosen, SDPBackend)]
 
 
-def test_a_process_is_not_dated_before_its_start():
+def test_a_process_is_not_dated_before_its_start(monkeypatch):
     """Or a module that a script writes just before it starts pytest would travel by value."""
-    for _ in range(5):
-        reading, writing = os.pipe()
+    for _ in range(20):
         before = time.time()
-        if not (pid := os.fork()):
-            os.write(writing, bytes([pickling._process_start() >= before - 1e-3]))
-            os._exit(0)
-        os.close(writing)
-        with open(reading, "rb") as answer:
-            is_later = answer.read()
-        os.waitpid(pid, 0)
-        assert is_later == b"\x01"
+        # Not a fork of this process, which takes longer than the tick that could be lost.
+        with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
+            monkeypatch.setattr(pickling, "Path", lambda _: Path(f"/proc/{child.pid}/stat"))
+            assert pickling._process_start() >= before - 1e-3

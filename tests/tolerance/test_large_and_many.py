@@ -19,6 +19,7 @@ from gradparity._tolerance.distance import (
     measure,
     measure_stack,
     measure_whole,
+    sketch,
 )
 from gradparity._tolerance.noise import Noise, Replays
 from gradparity._tolerance.values import ValueTolerance
@@ -123,8 +124,9 @@ def test_a_stage_that_has_failed_is_spared_the_search():
     assert (judge(has_failed=True), judge(has_failed=False)) == ((False, 2), (False, 26))
 
 
-def test_a_small_tensor_has_the_same_fingerprint_alone_and_stacked():
+def test_a_small_tensor_has_the_same_fingerprint_alone_stacked_and_as_an_error():
     alike = {key: randn(3, 5, seed=key).t() for key in range(2)}
+    assert torch.equal(fingerprint(alike[0]), sketch(alike[0], torch.zeros(5, 3)))
     assert all(
         map(torch.equal, fingerprints(alike.items()).values(), map(fingerprint, alike.values()))
     )
@@ -135,6 +137,7 @@ def test_a_small_tensor_has_the_same_fingerprint_alone_and_stacked():
     [
         (1e-2, 1e-2, (True, 8)),
         (3e-4, 1e-2, (False, 30)),  # one rounding is allowed only where the replays show it
+        (3e-3, 6e-3, (True, 30)),  # and only half of what they show
         (6e-2, 5e-2, (True, 30)),  # more than one still takes the search
     ],
 )
