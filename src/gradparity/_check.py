@@ -1,20 +1,19 @@
 """The one call."""
 
 import inspect
-import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from gradparity._errors import HealthCheckError, ParityError, ParityWarning, WorkerError
+from gradparity._files.janitor import Janitor
 from gradparity._launch.contract import Job
 from gradparity._launch.devices import callers_device, default_world_size, resolve_device
 from gradparity._launch.isolation import Isolation, keeping_environment
@@ -178,11 +177,10 @@ def _resumption(
     for name, function in {"Restart(save=...)": save, "Restart(load=...)": load}.items():
         require_signature(name, function, "model, ctx", "model")
         dump_arguments({name: function}, Sources())
-    with tempfile.TemporaryDirectory(prefix="gradparity-") as folder:
-        saving, loading = (
-            Checkpointing(save, Path(folder), False),
-            Checkpointing(load, Path(folder), True),
-        )
+    with Janitor() as janitor:
+        folder = janitor.new_folder()
+        saving = Checkpointing(save, folder, False)
+        loading = Checkpointing(load, folder, True)
         yield Resumption(restart.after, layout, read_for(layout), saving, loading)
 
 

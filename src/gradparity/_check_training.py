@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import runpy
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from gradparity._check import as_instance, as_precision, as_probes, deliver, require_signature
 from gradparity._errors import HealthCheckError, WorkerError
+from gradparity._files.guard import private_copy, real_path
 from gradparity._launch.devices import default_world_size, resolve_device
 from gradparity._launch.isolation import keeping_environment
 from gradparity._mesh import require_count
@@ -31,6 +33,7 @@ _OPTIONS_USED = (
     "reuse_ranks",
     "tolerances",
     "waive",
+    "writable",
 )
 
 
@@ -48,7 +51,7 @@ def check_training(
 ) -> Report:
     """Runs a training program on ranks and on one process, and checks that both train alike.
 
-    The program runs several times. Turn its trackers off, and let it write into `ctx.folder`.
+    Each run has a private view of the working directory, and cannot change the caller's files.
 
     Args:
         train: `()` or `(ctx)`. Runs on each rank with torchrun's variables and no process group,
@@ -61,7 +64,8 @@ def check_training(
         device: `"cpu"`, `"cuda"` (skips the test if there is no GPU) or `"auto"`.
         precision: Where the ranks may round more coarsely than the reference.
         probes: Any of `"sharding"`, `"collectives"` and `"memory"`, to be recorded in the report.
-        options: Of these, `seed`, `timeout`, `env`, `fresh_interpreters`, `tolerances` and `waive`.
+        options: Of these, `seed`, `timeout`, `env`, `fresh_interpreters`, `tolerances`, `waive`
+            and `writable`.
 
     Raises:
         ParityError: The ranks do not train like one process.
@@ -103,16 +107,24 @@ def run_script(path: str | os.PathLike[str], *args: object) -> None:
     script = Path(path).absolute()
     if not script.is_file():
         raise FileNotFoundError(f"run_script found no file {script}.")
-    arguments, import_path = sys.argv, list(sys.path)
-    sys.argv = [str(script), *map(str, args)]
-    sys.path.insert(0, str(script.resolve().parent))
-    try:
-        runpy.run_path(str(script), run_name="__main__")
-    except SystemExit as exit_:
-        if exit_.code:
-            raise
-    finally:
-        sys.argv, sys.path[:] = arguments, import_path
+    source = real_path(script.resolve())
+    main = ModuleType("__main__")
+    # What it saves beside itself is then private, like what it saves by a relative path.
+    main.__file__ = str(private_copy(script))
+    # Under its real name, which tracebacks must still find after the check.
+    code = compile(script.read_bytes(), source, "exec", dont_inherit=True)
+    with ExitStack() as restoring:
+        restoring.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
+        restoring.callback(setattr, sys, "argv", sys.argv)
+        restoring.callback(sys.path.__setitem__, slice(None), list(sys.path))
+        sys.modules["__main__"] = main
+        sys.argv = [main.__file__, *map(str, args)]
+        sys.path.insert(0, str(source.parent))
+        try:
+            exec(code, vars(main))
+        except SystemExit as exit_:
+            if exit_.code:
+                raise
 
 
 def _require_applicable(plan: ProgramPlan) -> None:

@@ -54,3 +54,16 @@ class HealthCheckError(ValueError):
             f"This check would prove nothing: {self.reason} "
             f"To run it anyway, pass options=Options(waive=[{self.name!r}])."
         )
+
+
+class CannotCheck(HealthCheckError):
+    """Unlike other refusals, it cannot be waived: there is no check that could go on."""
+
+    def __init__(self, reason: str, name: str = "nothing_compared") -> None:
+        super().__init__(name, reason)
+
+    def __reduce__(self) -> tuple[type["CannotCheck"], tuple[str, str]]:
+        return type(self), (self.reason, self.name)
+
+    def __str__(self) -> str:
+        return f"This program cannot be checked: {self.reason}"

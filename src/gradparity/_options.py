@@ -29,6 +29,7 @@ CAVEATS = (
     "skipped_steps",
     "unseen_gradients",
     "unseen_loss",
+    "unseen_data",
     "equal_shards",
 )
 _BATCHES = ("auto", "per_rank", "global", "across_ranks")
@@ -163,6 +164,7 @@ class Options:
     replicated_buffers: Collection[str] = ()
     tolerances: Mapping[str, float] = field(default_factory=dict)
     waive: Collection[str] = ()
+    writable: Collection[str | os.PathLike[str]] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.seed, int) or not 0 <= self.seed < 2**63:
@@ -180,8 +182,10 @@ class Options:
             )
         require_callable("Options(split=...)", self.split, optional=True)
         _require_choice("Options(init=...)", self.init, ("same", "per_rank"))
-        for name in ("data_axes", "replicated_buffers", "waive"):
+        for name in ("data_axes", "replicated_buffers", "waive", "writable"):
             _freeze_names(self, name)
+        if not all(isinstance(path, str | os.PathLike) and path != "" for path in self.writable):
+            raise TypeError(f"Options(writable=...) must list paths; got {self.writable!r}.")
         for name in self.waive:
             _require_choice("Each name in Options(waive=...)", name, HEALTH_CHECKS + CAVEATS)
 
@@ -224,8 +228,10 @@ def _require_dtype(argument: str, dtype: object, *, float8: bool) -> None:
 def _freeze_names(record: object, name: str) -> None:
     """Stores a field as a tuple. A lone string is one name, not a sequence of letters."""
     value = getattr(record, name)
+    if isinstance(value, str | os.PathLike):
+        value = [value]
     if value is not None:
-        object.__setattr__(record, name, (value,) if isinstance(value, str) else tuple(value))
+        object.__setattr__(record, name, tuple(value))
 
 
 def as_setup(wrapped: object, model: nn.Module) -> Setup:

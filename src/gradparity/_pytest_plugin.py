@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Generator, Iterable
+from collections.abc import Generator
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -77,42 +77,22 @@ def _reports_folder(config: pytest.Config) -> Path | None:
 
 
 class _Warmer:
-    """Lets the fork server import torch while the first test file does.
+    """Lets the fork server import torch while the first test file that names gradparity does.
 
-    That is before the file gets to gradparity, so the server is stopped again if no test uses it.
+    A suite that never names it starts no process, and opens no socket.
     """
 
     def __init__(self) -> None:
         self._is_warm = False
 
-    @pytest.hookimpl(hookwrapper=True)
-    def pytest_collection(self, session: pytest.Session) -> Generator[None, Any, None]:
-        sys.meta_path.insert(0, self)
-        yield
-        with suppress(ValueError):  # A test file may have replaced the list.
-            sys.meta_path.remove(self)
-        if _uses_gradparity(getattr(session, "items", ())):
-            self._warm()
-        elif self._is_warm:
-            import_module(_FORKING).stop_unused_fork_servers()
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        """An import hook that only looks on."""
-        if name in ("torch", "gradparity._public"):
-            self._warm()
-
-    def _warm(self) -> None:
-        if not self._is_warm:
-            self._is_warm = True
-            import_module(_FORKING).fork_server_for(os.environ)
-
-
-def _uses_gradparity(items: Iterable[pytest.Item]) -> bool:
-    if "gradparity._public" in sys.modules:
-        return bool(items)
-    modules = {getattr(item, "module", None) for item in items} - {None}
-    package = sys.modules["gradparity"]
-    return any(value is package for module in modules for value in vars(module).values())
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        if self._is_warm or not isinstance(collector, pytest.Module):
+            return
+        # Only a head start: if it fails here, a check that needs it will say why.
+        with suppress(Exception, pytest.fail.Exception):
+            if "gradparity._public" in sys.modules or b"gradparity" in collector.path.read_bytes():
+                self._is_warm = True
+                import_module(_FORKING).fork_server_for(os.environ)
 
 
 class _Recorder:

@@ -14,7 +14,7 @@ import pytest
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from gradparity import WorkerError, check_parity, run_on_ranks
+from gradparity import Options, WorkerError, check_parity, run_on_ranks
 from gradparity._launch import pickling
 from gradparity._launch.launcher import launch
 from kit.processes import make_job, run_python, write
@@ -261,3 +261,23 @@ def test_a_process_is_not_dated_before_its_start(monkeypatch):
         with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
             monkeypatch.setattr(pickling, "Path", lambda _: Path(f"/proc/{child.pid}/stat"))
             assert pickling._process_start() >= before - 1e-3
+
+
+@pytest.mark.cpu_only
+def test_a_package_in_a_target_folder_is_not_the_users_but_its_neighbour_is(tmp_path):
+    write(tmp_path / "vendored-1.0.dist-info" / "RECORD", "vendored/__init__.py,,\n")
+    write(tmp_path / "vendored" / "__init__.py", "FLAG = 0")
+    write(tmp_path / "beside.py", "FLAG = 0")
+    script = """
+        import beside, vendored, gradparity as gp
+        beside.FLAG = vendored.FLAG = 1
+        print(gp.run_on_ranks(lambda ctx: (beside.FLAG, vendored.FLAG), world_size=1))
+        """
+    code, output = run_python(write(tmp_path / "script.py", script), cwd=tmp_path)
+    assert code == 0 and "[(1, 0)]" in output, output
+
+
+@pytest.mark.cpu_only
+def test_sending_the_users_modules_is_within_the_time_out():
+    with pytest.raises(WorkerError, match="state of your modules was still being prepared"):
+        run_on_ranks(print, options=Options(timeout=1e-9))

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -185,24 +186,35 @@ def test_the_reference_is_out_of_the_ranks_reach():
         return caught.value.report.findings[0].stage, [" ".join(each.notes) for each in reports]
 
     stage, notes = in_a_group(harness)[1]
-    assert stage == "loss" and "rank 0's process" not in str(notes)
+    assert stage == "loss"
     assert "single rank" not in notes[0] and "single rank" in notes[1]
 
 
-def test_callables_that_do_not_pickle_still_work_and_the_report_says_what_is_weakened():
+def test_a_callable_that_does_not_pickle_is_refused_on_every_rank():
+    """The reference would have to share rank 0's process, where a wrong kernel reaches it too."""
+
     def harness(ctx):
-        lock, group = threading.Lock(), dist.group.WORLD
+        lock = threading.Lock()
+        with pytest.raises(TypeError, match="ref_builder cannot be pickled"):
+            check(builder=lambda: lock and build())
+        return check().passed
 
-        def builder():
-            with lock:
-                return build()
+    assert in_a_group(harness) == [True, True]
 
-        with pytest.raises(Exception, match="reference started a collective"):
-            check(loss=lambda loss: dist.all_reduce(loss.detach().clone(), group=group) or loss)
-        assert check(builder=builder, loss=lambda loss: loss + 0 * dist.get_rank()).passed
-        return " ".join(check(builder=builder, loss=log_the_mean).notes)
 
-    assert "rank 0's process, since ref_builder cannot be pickled" in in_a_group(harness)[1]
+def build_in_a_group():
+    if not dist.is_initialized():
+        dist.init_process_group("gloo", timeout=timedelta(seconds=10))
+    return build()
+
+
+@pytest.mark.cpu_only
+def test_a_builder_may_set_up_a_group_under_torchruns_variables():
+    def harness(ctx):
+        os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+        return check(builder=build_in_a_group).passed
+
+    assert in_a_group(harness) == [True, True]
 
 
 @pytest.mark.cpu_only

@@ -1,8 +1,8 @@
 """Ranks that are kept from one check to the next must not change a verdict."""
 
+import importlib
 import os
 import signal
-import sys
 import threading
 
 import pytest
@@ -18,10 +18,16 @@ from kit.processes import is_gone, wait_until
 
 KEEP = gp.Options(reuse_ranks=True)
 SCALE = 1
+WARMED = []
 
 
 @pytest.fixture(autouse=True)
 def no_ranks_before_or_after():
+    # The first check of a process imports more, after which its ranks are not kept.
+    for wrapper in (DistributedDataParallel, fully_shard):
+        if wrapper not in WARMED:
+            WARMED.append(wrapper)
+            check(wrapper, options=None)
     stop_kept_ranks()
     yield
     stop_kept_ranks()
@@ -66,7 +72,6 @@ def test_kept_ranks_take_the_callers_present_state(monkeypatch):
         return scale(), os.getenv("COLOUR"), torch.backends.cudnn.benchmark
 
     def spoil():
-        vars(sys.modules[__name__])["SCALE"] = 3
         os.environ["COLOUR"], torch.backends.cudnn.benchmark = "blue", True
 
     first = pids(lambda: look() and spoil())
@@ -86,6 +91,11 @@ LEFTOVERS = {
     "inherited method": lambda: setattr(nn.Linear, "train", lambda self, mode=True: self),
     "function": lambda: setattr(nn.functional, "gelu", torch.relu),
     "new import": patch_a_new_import,
+    "new value": lambda: setattr(torch, "left_behind", 1),
+    "value of a class": lambda: setattr(nn.Module, "call_super_init", True),
+    "value of the user's": lambda: scale.__globals__.update(SCALE=scale() + 1),
+    "table": lambda: torch.utils.data._utils.collate.default_collate_fn_map.pop(int),
+    "kernel": lambda: torch.library.define("left::behind", "() -> ()"),
     "hook": lambda: nn.modules.module.register_module_forward_hook(lambda *_: None),
     "mode": lambda: torch.set_grad_enabled(False),
     "thread": lambda: threading.Thread(target=threading.Event().wait).start(),
@@ -113,12 +123,33 @@ def ask_scale(ctx):
 
 
 def test_a_failure_that_only_kept_ranks_have_is_no_verdict():
-    def wrap(model):
-        return model if hasattr(torch, "left_behind") else DistributedDataParallel(model)
+    first = pids()
 
-    first = pids(lambda: setattr(torch, "left_behind", 1))
+    def wrap(model):
+        return model if os.getpid() in first else DistributedDataParallel(model)
+
     assert pids() == first
     assert check(wrap).passed and all(map(is_gone, first))
+
+
+@pytest.mark.parametrize("is_imported_before", [False, True])
+def test_state_that_a_wrapper_left_in_a_module_cannot_pass_the_next(
+    tmp_path, monkeypatch, is_imported_before
+):
+    name = f"parallel_state_{is_imported_before}"
+    (tmp_path / f"{name}.py").write_text("GROUPS = {}")
+    monkeypatch.syspath_prepend(tmp_path)
+    early = importlib.import_module(name) if is_imported_before else None
+
+    def wrap(model, initialises):
+        groups = (early or importlib.import_module(name)).GROUPS
+        if initialises:
+            groups["dp"] = dist.group.WORLD
+        return DistributedDataParallel(model) if groups else model
+
+    check(lambda model: wrap(model, initialises=True))
+    with pytest.raises(gp.ParityError, match="not_reduced"):
+        check(lambda model: wrap(model, initialises=False))
 
 
 @pytest.mark.cpu_only

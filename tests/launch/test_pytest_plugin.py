@@ -23,7 +23,7 @@ def test_other_projects_pay_nothing(tmp_path):
         import sys, psutil
 
         def test_plain(pytestconfig):
-            assert pytestconfig.pluginmanager.has_plugin("gradparity")
+            assert pytestconfig.pluginmanager.has_plugin("grad" + "parity")
             assert "torch" not in sys.modules and not psutil.Process().children()
         """
     code, output = run_pytest(tmp_path, source)
@@ -41,18 +41,18 @@ def test_the_fork_server_is_warmed_before_the_tests_import_torch(tmp_path):
     assert code == 0, output
 
 
-@pytest.mark.parametrize(("imports", "servers"), [("torch", 0), ("torch, gradparity", 1)])
-def test_a_server_that_started_with_torchs_import_stays_only_if_needed(tmp_path, imports, servers):
-    source = f"""
-        import psutil, {imports}
+@pytest.mark.parametrize("imports", ["torch", "torch, gradparity"])
+def test_a_suite_that_blocks_sockets_still_runs(tmp_path, imports):
+    conftest = """
+        import socket
 
-        # from gradparity import check_parity
-        STARTED = len(psutil.Process().children())
+        def blocked(*arguments):
+            raise RuntimeError("No sockets in this suite.")
 
-        def test_children():
-            assert (STARTED, len(psutil.Process().children())) == (1, {servers})
+        socket.socketpair = blocked
         """
-    code, output = run_pytest(tmp_path, source)
+    write(tmp_path / "conftest.py", conftest)
+    code, output = run_pytest(tmp_path, f"import {imports}\ndef test_nothing(): pass")
     assert code == 0, output
 
 

@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import gc
 import os
+import resource
 import signal
 import stat
 import subprocess
@@ -328,3 +329,20 @@ def test_descriptors_and_threads_do_not_pile_up():
     gc.collect()
     first = usage()
     assert [usage() for _ in range(3)][-1] == first
+
+
+@pytest.mark.cpu_only
+def test_a_limit_on_cpu_time_is_named():
+    def spin(ctx):
+        resource.setrlimit(resource.RLIMIT_CPU, (1, 1))
+        while True:
+            pass
+
+    with pytest.raises(WorkerError, match="limit of 1 s of CPU time"):
+        run_on_ranks(spin, world_size=1)
+
+
+@pytest.mark.cpu_only
+def test_a_checkpoint_that_fills_its_disk_is_named():
+    with pytest.raises(WorkerError, match=r"disk is full.*TMPDIR"):
+        run_on_ranks(lambda ctx: torch.save(torch.ones(1 << 20), "/dev/full"), world_size=1)

@@ -52,7 +52,8 @@ def test_rows_that_are_drawn_by_rank_are_handed_over():
         return by_criterion(model, batch) / (2 if is_split() else 1)
 
     assert "handed_over" in {
-        e.kind for e in passes(program(batch=drawn, loss=by_criterion)).exemptions
+        e.kind
+        for e in passes(program(batch=drawn, loss=by_criterion), caveats=["unseen_data"]).exemptions
     }
     fails(program(batch=drawn, loss=divided_twice), "grad", "scaled", 0)
 

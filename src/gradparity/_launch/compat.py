@@ -4,7 +4,7 @@ import copy
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import timedelta
 from functools import cache, partial
@@ -16,8 +16,6 @@ import torch.distributed as dist
 import torch.utils.deterministic
 from torch.utils._config_module import _UNSET_SENTINEL
 from torch.utils._device import DeviceContext
-
-from gradparity._compat import patched
 
 # A flag's name, its getter and its setter.
 _Flag = tuple[str, Callable[[], Any], Callable[[Any], Any]]
@@ -36,12 +34,22 @@ _FP32_PRECISIONS = (
     ("generic", "all"),
     *((backend, op) for backend in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")),
 )
+BOOKKEEPING = (
+    "torch._dynamo.utils.counters",
+    "torch._library.simple_registry.",
+    "torch._opaque_base.",
+    "torch._subclasses.",
+    "torch.autograd.profiler.",
+    "torch.distributed.fsdp._fully_shard._fully_shard.cls_to_fsdp_cls",
+    "torch.distributed.tensor._redistribute._planner_cache",
+    "torch.fx.operator_schemas.",
+    "torch.jit._builtins.",
+    "torch.utils._stats.",
+    "torch.utils.hooks.RemovableHandle.next_id",
+)
+"""The counters and caches that torch changes as it trains, and that decide no later result."""
 _FIRST_ATTENTION_ORDER = [1, 2, 0, 3]  # flash, memory-efficient, math, cuDNN
 _COMPILER_CONFIGS = ("torch._dynamo.config", "torch._inductor.config", "torch._functorch.config")
-_COLLECTIVES = (
-    *("allreduce", "allgather", "alltoall", "all_gather", "all_to_all", "_allgather", "reduce"),
-    *("_reduce_scatter", "broadcast", "barrier", "gather", "scatter", "send", "recv"),
-)
 
 
 def read_flags() -> dict[str, Any]:
@@ -157,28 +165,6 @@ def set_default_group_timeout(timeout: timedelta) -> None:
     """For every group that is made without one, as a mesh's subgroups are."""
     for name in ("default_pg_timeout", "default_pg_nccl_timeout"):
         setattr(dist.distributed_c10d, name, timeout)
-
-
-@contextmanager
-def without_default_group() -> Iterator[None]:
-    world = dist.distributed_c10d._world
-    group, world.default_pg = world.default_pg, None
-    try:
-        yield
-    finally:
-        world.default_pg = group
-
-
-@contextmanager
-def refusing_collectives(refusal: str) -> Iterator[None]:
-    def refuse(*arguments: object, **keywords: object) -> None:
-        raise RuntimeError(refusal)
-
-    with ExitStack() as patches:
-        for name in dir(dist.ProcessGroup):
-            if name.startswith(_COLLECTIVES):
-                patches.enter_context(patched(dist.ProcessGroup, name, lambda _: refuse))
-        yield
 
 
 def file_store(path: str, world_size: int) -> Any:

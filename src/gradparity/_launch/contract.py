@@ -86,10 +86,6 @@ class Launcher(Protocol):
         """Where the reference runs."""
 
     @property
-    def shares_process(self) -> bool:
-        """Whether a rank runs in this process too, with the same `arguments`."""
-
-    @property
     def threads(self) -> int:
         """How many threads torch uses on each rank."""
 

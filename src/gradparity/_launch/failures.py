@@ -29,6 +29,12 @@ _LONGEST_LINE = 240
 _HEAD = 1 << 17
 _TAIL = 1 << 14
 _LAST_LINES = 10
+# torch's writer drops the error number, and a program often removes the file that filled the disk.
+_FAILED_WRITE = ("iostream error", "file write failed", "unexpected pos", "No space left on device")
+_FULL_DISK = (
+    "\nA file could not be written, most likely since its disk is full. A check keeps its "
+    "checkpoints in the temporary folder: free some space there, or point TMPDIR at another folder."
+)
 
 
 class Failure(NamedTuple):
@@ -46,6 +52,8 @@ class Failure(NamedTuple):
         if isinstance(error, SystemExit):
             return cls(when, rank, f"called sys.exit({error.code!r}).", trace)
         summary = "".join(traceback.format_exception_only(error)).strip().partition("\n")[0]
+        if any(sign in trace for sign in _FAILED_WRITE):
+            trace += _FULL_DISK
         return cls(when, rank, f"raised {summary[:_LONGEST_LINE]}", trace)
 
     def __str__(self) -> str:

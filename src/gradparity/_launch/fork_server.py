@@ -21,11 +21,16 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+import psutil
+
 from gradparity._launch.huge_pages import HugePages
 from gradparity._launch.preloading import ALWAYS
 from gradparity._launch.processes import (
+    adopt_orphans,
+    describe_exit,
     kill_group,
     python_command,
+    reached_cpu_limit,
     receive,
     remove_folders,
     run_rank,
@@ -48,7 +53,7 @@ class Request(NamedTuple):
 
 
 class Started(NamedTuple):
-    """The first reply; the second is the exit code. `unsafe_import` has ruled out fork."""
+    """The first reply; the second says how the rank ended. `unsafe_import` has ruled out fork."""
 
     pid: int
     unsafe_import: str | None
@@ -78,6 +83,7 @@ class _Server:
         self._exit_signal.setblocking(False)
         signal.set_wakeup_fd(self._exit_signal.fileno(), warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
+        adopt_orphans()
         gc.disable()
         for name in ALWAYS:
             import_module(name)
@@ -197,21 +203,28 @@ class _Server:
                 os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT
             ):
                 with suppress(ConnectionError):
-                    send(status, _reap(child))
+                    send(status, self._reap(child))
 
     def _forget(self, status: socket.socket) -> None:
         child = self._children.pop(status)
         status.close()
         if child.running:
-            _reap(child)
+            self._reap(child)
         if all(other.folders != child.folders for other in self._children.values()):
             remove_folders(child.folders)
 
-
-def _reap(child: _Child) -> int:
-    kill_group(child.pid)
-    child.running = False
-    return os.waitstatus_to_exitcode(os.waitpid(child.pid, 0)[1])
+    def _reap(self, child: _Child) -> str:
+        kill_group(child.pid)
+        cpu_limit = reached_cpu_limit(child.pid)
+        code = os.waitstatus_to_exitcode(os.waitpid(child.pid, 0)[1])
+        child.running = False
+        # What a rank had started has become a child of this process with the rank's death.
+        ranks = {other.pid for other in self._children.values() if other.running}
+        while orphans := {each.pid for each in psutil.Process().children()} - ranks:
+            for orphan in orphans:
+                os.kill(orphan, signal.SIGKILL)
+                os.waitpid(orphan, 0)
+        return describe_exit(code, cpu_limit)
 
 
 def _count_threads() -> int:

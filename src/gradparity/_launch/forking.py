@@ -21,9 +21,8 @@ from gradparity._launch.preloading import ALWAYS, are_related, import_settings, 
 from gradparity._launch.processes import (
     PATIENCE,
     Ends,
-    describe_exit,
     import_path,
-    kill_group,
+    kill_family,
     python_command,
     receive,
     send,
@@ -50,7 +49,6 @@ class ForkServer:
         settings: frozenset[tuple[str, str]],
     ) -> None:
         self.process, self._control, self._log, self.settings = process, control, log, settings
-        self.was_asked = False
         self.has_served = False
         self.is_spent = False
         self._seen: set[str] = set()
@@ -74,7 +72,6 @@ class ForkServer:
         return cls(process, control, log, import_settings(environment))
 
     def fork(self, ends: Ends, folders: list[str]) -> ForkedProcess:
-        self.was_asked = True
         modules = self._news()
         status = self._connect(ends.channel.fileno(), ends.stdout, ends.stderr)
         try:
@@ -182,9 +179,9 @@ class ForkedProcess:
             except ConnectionError:
                 self._note_server_death()
 
-    def _note(self, reply: Started | int) -> None:
-        if isinstance(reply, int):
-            self._fate = describe_exit(reply)
+    def _note(self, reply: Started | str) -> None:
+        if isinstance(reply, str):
+            self._fate = reply
             return
         self._pid = reply.pid
         self._parent.has_served = True
@@ -195,7 +192,7 @@ class ForkedProcess:
     def _note_server_death(self) -> None:
         self._parent.is_spent = True
         if self._pid is not None:
-            kill_group(self._pid)
+            kill_family(self._pid)
         self._fate = (
             "was lost with the fork server that ranks are forked from. The next check will "
             f"start a new fork server.\n\n{self._parent.last_words()}"
@@ -228,13 +225,6 @@ class _Pool:
     def breaks_fork(self, module: str) -> bool:
         return any(are_related(module, other) for other in tuple(self.unsafe_imports))
 
-    def stop_unused(self) -> None:
-        with self.lock:
-            for kept in [kept for kept in self.servers if not kept.was_asked]:
-                self._retire(kept)
-                kept.process.kill()
-                kept.process.wait()
-
     def close(self) -> None:
         for kept in (*self.servers, *self.retired):
             kept.release()
@@ -266,10 +256,6 @@ def fork_server_for(environment: Mapping[str, str]) -> ForkServer | None:
     if sys.platform != "linux" or not _pool.unsafe_imports.isdisjoint(ALWAYS):
         return None
     return _pool.get(environment)
-
-
-def stop_unused_fork_servers() -> None:
-    _pool.stop_unused()
 
 
 def preload_next_time(modules: Iterable[str]) -> None:

@@ -100,7 +100,6 @@ def launch_in_place(job: Job, work: Callable[[Launcher], T]) -> T:
 class _Leader:
     """Rank 0's launcher."""
 
-    shares_process = True
     are_ahead = False
     notes = ("The check ran in place, on the ranks of the caller's process group.",)
 

@@ -59,7 +59,9 @@ class Surroundings:
     @classmethod
     def capture(cls, env: Mapping[str, str]) -> Surroundings:
         flags, default_device = compat.read_flags(), compat.read_default_device()
-        return cls({**os.environ, **env}, import_path(), os.getcwd(), flags, default_device)
+        # Under torchrun these would have a new process wait for the store of the caller's agent.
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("TORCHELASTIC_")}
+        return cls({**inherited, **env}, import_path(), os.getcwd(), flags, default_device)
 
     def adopt(self, variables: Mapping[str, str]) -> None:
         wanted = {**self.environment, **variables}

@@ -24,16 +24,13 @@ from gradparity._launch.devices import Placement, default_world_size, reference_
 from gradparity._launch.in_place import launch_in_place, sendable
 from gradparity._launch.local import LocalLauncher, Unconfirmed
 from gradparity._launch.local_ranks import LocalRanks
+from gradparity._launch.pickling import unpicklable
 from gradparity._launch.transport import Message, as_original, code_in, seal, unseal
 from gradparity._mesh import Context, Layout
 
 T = TypeVar("T")
 
 _NO_GROUP = "process group has not been initialized"
-_ALONE = (
-    "The reference started a collective, but it runs on one process alone. Move the collective to "
-    "the ranks' side, as in Setup(model, loss_fn=...), or guard it with dist.is_initialized()."
-)
 
 
 def launch(job: Job, work: Callable[[Launcher], T]) -> T:
@@ -72,44 +69,19 @@ class _Outcome(NamedTuple):
         raise self.error from RuntimeError(self.trace) if self.trace else None
 
 
-class _CannotBeSent(Exception):
-    pass
-
-
-def _work_apart(job: Job, work: Callable[[Launcher], T], leader: Launcher) -> T:
-    __tracebackhide__ = True
-    try:
-        return _work_in_new_process(job, work, leader)
-    except _CannotBeSent as error:
-        reason = str(error)
-    note = (
-        f"The reference ran in rank 0's process, since {reason}. So whatever the ranks patched in "
-        "that process, such as a layer's forward, reached the reference too and was not checked."
-    )
-    try:
-        return _SharedLauncher(leader, note, hides_default_group=True).run(work)
-    except Exception as error:
-        if not _wants_a_group(error):
-            raise
-    return _SharedLauncher(leader, note, hides_default_group=False).run(work)
-
-
 def _wants_a_group(error: BaseException | None) -> bool:
     """Code that was written for torchrun may take one for granted, as `dist.get_rank()` does."""
     return _NO_GROUP in str(error) and not isinstance(error, WorkerError)
 
 
-def _work_in_new_process(job: Job, work: Callable[[Launcher], T], leader: Launcher) -> T:
+def _work_apart(job: Job, work: Callable[[Launcher], T], leader: Launcher) -> T:
     __tracebackhide__ = True
     launcher, sealed_work = _prepare_reference(job, work, leader)
     with launcher.start(_reference_program, [(sealed_work, tuple(leader.notes))]) as reference:
         try:
             request = reference.gather()[0]
         except WorkerError as error:
-            if reference.are_ready:
-                raise _about_the_reference(error) from None
-            problem = str(error).partition("\n")[0].removeprefix("Rank 0 ").partition(". ")[0]
-            raise _CannotBeSent(f"a new process {problem}") from None
+            raise _about_the_reference(error) from None
         return _serve(request, reference, leader)  # type: ignore[no-any-return]
 
 
@@ -125,7 +97,7 @@ def _prepare_reference(
         # Classes among the arguments come back as themselves, as those of the batches must.
         sealed_work, arguments["code"] = seal(work), code_in(work)
     except Exception as error:
-        raise _CannotBeSent(f"its inputs or options cannot be pickled ({error})") from None
+        raise unpicklable("inputs", error) from None
     alone = replace(
         job,
         layout=Layout({"dp": 1}, ("dp",)),
@@ -135,10 +107,7 @@ def _prepare_reference(
         notes_warnings=False,
         receives_on_gpu=False,
     )
-    try:
-        launcher = LocalLauncher.prepare(alone, joins_group=False)
-    except TypeError as error:
-        raise _CannotBeSent(str(error).partition(",")[0]) from None
+    launcher = LocalLauncher.prepare(alone, joins_group=False)
     device = reference_device_in_place(leader.device)
     placement = Placement(1, () if device.type == "cpu" else (device.index,))
     launcher = replace(launcher, placement=placement, threads=leader.threads, label="reference")
@@ -220,7 +189,6 @@ class _RemoteLauncher:
     threads: int
     notes: list[str]
     ask: Callable[[_Request], _Outcome]
-    shares_process: bool = False
     are_ahead: bool = False
 
     @contextmanager
@@ -238,56 +206,3 @@ class _RemoteLauncher:
 
     def finish(self) -> None:
         self.ask(_Request("finish")).result()
-
-
-class _SharedLauncher:
-    """Rank 0's launcher, for a reference in its process. Only the ranks can use the group."""
-
-    shares_process = True
-    are_ahead = False
-
-    def __init__(self, leader: Launcher, note: str, hides_default_group: bool) -> None:
-        self.arguments, self.device, self.threads = leader.arguments, leader.device, leader.threads
-        self.notes = (*leader.notes, note)
-        self._leader = leader
-        self._hides_default_group = hides_default_group
-        self._hidden = ExitStack()
-        self._ranks: Any = None
-
-    def run(self, work: Callable[[Launcher], T]) -> T:
-        __tracebackhide__ = True
-        with self._hidden:
-            self._hide_group()
-            return work(self)
-
-    @contextmanager
-    def start(self, program: Program, payloads: Sequence[Any]) -> Iterator[Ranks]:
-        running = ExitStack()
-        with self._ranks_turn():
-            self._ranks = running.enter_context(self._leader.start(program, payloads))
-        try:
-            yield self
-        finally:
-            with self._ranks_turn():
-                running.close()
-
-    def gather(self) -> list[Any]:
-        with self._ranks_turn():
-            return self._ranks.gather()  # type: ignore[no-any-return]
-
-    def finish(self) -> None:
-        with self._ranks_turn():
-            self._ranks.finish()
-
-    @contextmanager
-    def _ranks_turn(self) -> Iterator[None]:
-        self._hidden.close()
-        try:
-            yield
-        finally:
-            self._hide_group()
-
-    def _hide_group(self) -> None:
-        self._hidden.enter_context(compat.refusing_collectives(_ALONE))
-        if self._hides_default_group:
-            self._hidden.enter_context(compat.without_default_group())

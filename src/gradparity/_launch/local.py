@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from gradparity._files.guard import Confinement
 from gradparity._launch.contract import Job, Program
 from gradparity._launch.devices import Placement, callers_device, place_ranks, threads_per_rank
 from gradparity._launch.failures import describe_warnings
@@ -64,7 +65,6 @@ class LocalLauncher:
     label: str = "rank {}"
     """What stands before each line that a rank prints."""
     notes: list[str] = field(default_factory=list)
-    shares_process: bool = False
     takes_kept_ranks: bool = True
     _has_run: bool = False
     _was_warm: bool = False
@@ -82,7 +82,7 @@ class LocalLauncher:
         device = callers_device(job.device)
         placement = place_ranks(size, device, env)
         threads = threads_per_rank(size, torch.get_num_threads(), env)
-        modules = capture_modules(code, sources)
+        modules = capture_modules(code, sources, job.options.timeout)
         launcher = cls(job, device, threads, placement, backend, surroundings, arguments, modules)
         if placement.shares_gpus and "nccl" in (backend or "nccl"):
             launcher.notes.append(placement.sharing_note())
@@ -106,6 +106,7 @@ class LocalLauncher:
         program: Program,
         payloads: Sequence[Any],
         variables: Callable[[int], Mapping[str, str]] = lambda rank: {},
+        confinement: Confinement | None = None,
     ) -> Iterator[LocalRanks]:
         """`variables(rank)` go on top of the placement's."""
         __tracebackhide__ = True
@@ -126,9 +127,8 @@ class LocalLauncher:
             server = self._fork_server() if kept is None else None
             for rank, task in enumerate(tasks):
                 own = {**self.placement.variables(rank, port), **variables(rank)}
-                spec = self._spec(
-                    rank, task, folders, {**own, **self.job.options.env}, key is not None
-                )
+                own.update(self.job.options.env)
+                spec = self._spec(rank, task, folders, own, key is not None, confinement)
                 # Joined into a copy, since the caller may write to the batches from here on.
                 if kept is None:
                     label = None if is_repeat else self.label.format(rank)
@@ -175,6 +175,7 @@ class LocalLauncher:
         folders: Folders,
         variables: Mapping[str, str],
         may_be_kept: bool,
+        confinement: Confinement | None,
     ) -> RankSpec:
         return RankSpec(
             rank=rank,
@@ -190,6 +191,7 @@ class LocalLauncher:
             task=task,
             diverts_warnings=self.job.notes_warnings,
             may_be_kept=may_be_kept,
+            confinement=confinement,
             sends_on_gpu=self.job.receives_on_gpu,
         )
 

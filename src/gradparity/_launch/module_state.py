@@ -19,7 +19,9 @@ import os
 import pickle
 import signal
 import sys
+import time
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -30,6 +32,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from gradparity._errors import WorkerError
 from gradparity._launch.isolation import watching_environment
 from gradparity._launch.pickling import (
     Sources,
@@ -71,12 +74,13 @@ class ModuleState(NamedTuple):
 _not_users: dict[str, ModuleType] = {}
 
 
-def capture_modules(code: Sequence[object], sources: Sources) -> dict[str, bytes]:
+def capture_modules(code: Sequence[object], sources: Sources, timeout: float) -> dict[str, bytes]:
     """The pickled `ModuleState` of the user's modules, by name.
 
     Those that `code` does not lead to may still be imported inside a function. They go without
     their tensors, which could be a data set that this check has no use for.
     """
+    deadline = time.monotonic() + timeout
     reachable = {module.__name__ for module in reachable_modules(code)}
     entries = {}
     for name, module in _users_modules():
@@ -84,10 +88,22 @@ def capture_modules(code: Sequence[object], sources: Sources) -> dict[str, bytes
         if not is_other_test_file:
             entries[name] = list(_entries(module, (), module))
     used = _names_used(code, (entry for own in entries.values() for entry in own))
-    return {
-        name: pickle.dumps(_capture(own, sources, name in reachable, used))
-        for name, own in entries.items()
-    }
+    states = {}
+    for name, own in entries.items():
+        if time.monotonic() > deadline:
+            raise _too_many_modules(entries, timeout)
+        states[name] = pickle.dumps(_capture(own, sources, name in reachable, used))
+    return states
+
+
+def _too_many_modules(names: Iterable[str], timeout: float) -> WorkerError:
+    packages = Counter(name.partition(".")[0] for name in names)
+    largest = ", ".join(f"{name} ({count})" for name, count in packages.most_common(3))
+    return WorkerError(
+        f"Timed out: after {timeout:g} s, the state of your modules was still being prepared for "
+        f"the ranks. Most of them are in {largest}. A package that is installed with pip is not "
+        "sent, so install those that you do not patch, or raise Options(timeout=...)."
+    )
 
 
 def _users_modules() -> list[tuple[str, ModuleType]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import functools
 import io
 import marshal
@@ -14,7 +15,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from importlib import import_module
+from importlib import import_module, metadata
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -40,7 +41,9 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sends by value the code that a rank could not import, or would import in another version."""
 
     def __init__(self, file: io.BytesIO, sources: Sources | None = None) -> None:
+        """`sources` are given for a new process, which has none of the classes that were lent."""
         super().__init__(file, protocol=5)
+        self._returns_classes = sources is None
         self.classes: dict[int, type] = {}
         self.code: list[object] = []
         self.sources = sources or Sources()
@@ -65,7 +68,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) is _CACHED_FUNCTION and self._cannot_be_imported(value):
             return _cache, (value.__wrapped__, value.cache_parameters())
         if isinstance(value, type):
-            if value in _borrowed:
+            if value in _borrowed and self._returns_classes:
                 return _find_lent, (_borrowed[value],)
             if self._is_renamed(value):
                 return getattr, (module_of(value), value.__name__)
@@ -176,7 +179,7 @@ def _find_lent(key: int) -> type:
 
 def unpicklable(argument: str, error: Exception) -> TypeError:
     return TypeError(
-        f"{argument} cannot be pickled, so it cannot be sent to the ranks "
+        f"{argument} cannot be pickled, so it cannot be sent to another process "
         f"({type(error).__name__}: {error}). It holds or closes over something that exists "
         "only in this process, such as a lock, an open file, a generator or a test case's "
         "self. Create that inside the function, or pass only the plain values that it needs."
@@ -262,7 +265,25 @@ def is_users(module: ModuleType) -> bool:
 
 @functools.cache  # Each check asks about thousands of modules.
 def _is_users_file(file: str) -> bool:
-    return file.endswith(".py") and not file.startswith(_INSTALLED) and os.path.isabs(file)
+    if not file.endswith(".py") or not os.path.isabs(file) or file.startswith(_INSTALLED):
+        return False
+    real = Path(file).resolve()
+    if str(real).startswith(_INSTALLED):
+        return False
+    return not any(real in _installed_in(folder) for folder in real.parents)
+
+
+@functools.cache
+def _installed_in(folder: Path) -> frozenset[Path]:
+    """The files that an installer has recorded there, as `pip install --target` does.
+
+    An editable install records none of its sources, so those stay the user's.
+    """
+    files: set[Path] = set()
+    for package in metadata.distributions(path=[str(folder)]):
+        record = package.read_text("RECORD") or ""
+        files.update(folder / row[0] for row in csv.reader(record.splitlines()) if row)
+    return frozenset(files)
 
 
 def reachable_modules(code: Iterable[object], skipped: Iterable[int] = ()) -> Iterator[ModuleType]:

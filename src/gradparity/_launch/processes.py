@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import pickle
 import shutil
@@ -20,6 +21,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Protocol
 
+import psutil
+
 from gradparity._errors import WorkerError
 
 PATIENCE = 30.0
@@ -29,6 +32,7 @@ CHILD_MODULE = "gradparity._launch.rank"
 """Its `serve(channel)` is what a child runs."""
 
 SHARED_MEMORY = Path("/dev/shm")
+_PR_SET_CHILD_SUBREAPER = 36
 _ROOM_NEEDED = 1 << 20
 _HEADER = struct.Struct("!QQ")
 _LARGE_BUFFER = 1 << 16
@@ -163,12 +167,33 @@ def python_command(module: str, function: str, *arguments: object) -> list[str]:
     return [sys.executable, "-u", *["-O"] * sys.flags.optimize, "-c", code, *import_path()]
 
 
+def adopt_orphans() -> None:
+    """Keeps every descendant below this process, where `kill_family` finds it."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+
+
 def kill_group(pid: int) -> None:
     with suppress(ProcessLookupError, PermissionError):
         if sys.platform == "win32":
             os.kill(pid, signal.SIGTERM)
         else:
             os.killpg(pid, signal.SIGKILL)
+
+
+def kill_family(pid: int) -> None:
+    """Also kills the descendants that have left its group, as a helper in its own session has."""
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        if pid != os.getpid():
+            process.suspend()  # Or it could start another meanwhile, as its descendants still can.
+        killed: set[psutil.Process] = set()
+        while living := set(process.children(recursive=True)) - killed:
+            killed |= living
+            for descendant in living:
+                with suppress(psutil.Error):
+                    descendant.kill()
+    kill_group(pid)
 
 
 class FreshProcess:
@@ -199,11 +224,13 @@ class FreshProcess:
         return cls(process, process.stdin)
 
     def fate(self) -> str | None:
+        cpu_limit = reached_cpu_limit(self._process.pid)
         code = self._process.poll()
         if code is None:
             return None
-        self.kill()  # Its children would keep its channel open.
-        return describe_exit(code)
+        self._killed = True
+        kill_group(self._process.pid)  # Its children would keep its channel open.
+        return describe_exit(code, cpu_limit)
 
     def request_stack(self) -> None:
         if sys.platform != "win32":
@@ -212,7 +239,7 @@ class FreshProcess:
     def kill(self) -> None:
         if not self._killed:
             self._killed = True
-            kill_group(self._process.pid)
+            kill_family(self._process.pid)
 
     def close(self) -> None:
         with self._lifeline, suppress(subprocess.TimeoutExpired):
@@ -246,16 +273,34 @@ def run_rank(handle: int | bytes) -> None:
 def _die_with_caller(lifeline: int, paths: list[str]) -> None:
     os.read(lifeline, 1)
     remove_folders(paths)
-    kill_group(os.getpid())
+    kill_family(os.getpid())
 
 
-def describe_exit(code: int) -> str:
+def reached_cpu_limit(pid: int) -> int | None:
+    """Its limit on CPU time, if it has used that up. A process that was reaped has none."""
+    if sys.platform != "linux":
+        return None
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        limit: int = process.rlimit(psutil.RLIMIT_CPU)[0]
+        used = process.cpu_times()
+        if limit != psutil.RLIM_INFINITY and round(used.user + used.system) >= limit:
+            return limit
+    return None
+
+
+def describe_exit(code: int, cpu_limit: int | None) -> str:
     if code >= 0:
         return f"exited with code {code} before it had finished."
     try:
         name = signal.Signals(-code).name
     except ValueError:
         name = f"signal {-code}"
+    if cpu_limit is not None:
+        return (
+            f"was killed by {name}, at its limit of {cpu_limit} s of CPU time. Raise the limit, "
+            "as with ulimit -t, or check fewer steps."
+        )
     if name == "SIGKILL":
         return "was killed by SIGKILL. If nobody sent it, the system ran out of memory."
     return f"was killed by {name}."

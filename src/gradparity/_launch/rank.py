@@ -23,14 +23,15 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from gradparity._files.guard import Confinement
 from gradparity._launch import compat
 from gradparity._launch.failures import Failure, divert_warnings
 from gradparity._launch.isolation import Surroundings
-from gradparity._launch.leftovers import Leftovers
+from gradparity._launch.leftovers import Leftovers, finish_open_files
 from gradparity._launch.module_state import ModuleAdopter
 from gradparity._launch.pickling import load_arguments
 from gradparity._launch.preloading import worth_preloading
-from gradparity._launch.processes import Folders, receive, send
+from gradparity._launch.processes import Folders, adopt_orphans, receive, send
 from gradparity._launch.transport import (
     Message,
     as_original,
@@ -66,6 +67,7 @@ class RankSpec:
     task: Message
     diverts_warnings: bool
     may_be_kept: bool
+    confinement: Confinement | None
     sends_on_gpu: bool
 
 
@@ -137,9 +139,7 @@ class _Process:
         else:
             new = list(islice(reversed(sys.modules), max(len(sys.modules) - inherited, 0)))
             outcome = Done(worth_preloading(reversed(new)))
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(Exception):
-                stream.flush()
+        finish_open_files()
         send(self.channel, outcome)
         if spec.may_be_kept and isinstance(outcome, Done):
             # While the caller judges the last step, and builds the next reference.
@@ -203,6 +203,10 @@ def _prepare_process(spec: RankSpec) -> None:
     if sys.platform != "win32":
         faulthandler.register(signal.SIGUSR2, stacks)
     spec.surroundings.adopt(spec.variables)
+    adopt_orphans()
+    # Before any module of the user's is imported, and before any thread starts.
+    if spec.confinement is not None:
+        spec.confinement.enter(spec.folders.paths)
     if spec.diverts_warnings:
         divert_warnings(spec.folders.run, spec.rank)
     torch.set_num_threads(spec.threads)

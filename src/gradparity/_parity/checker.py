@@ -92,7 +92,6 @@ def run_check(plan: Plan, launcher: Launcher) -> Report:
                 plan.options.seed,
                 launcher.device,
                 cleanup,
-                launcher.shares_process,
             )
         health.require_trainable(card, reference.plain.params.values())
         unwrapped = _before_set_up(plan, reference, card)

@@ -32,15 +32,11 @@ def build_reference(
     seed: int,
     device: torch.device,
     cleanup: ExitStack,
-    shares_process: bool = False,
 ) -> "ReferenceModel":
     """`cleanup` puts back whatever of the model the caller holds too."""
     with in_reference():
         inner = build_model(recipe, seed, device)
     require_room(inner, device)
-    # A rank in this process must not get the very tensors that the reference trains.
-    if shares_process and _tensor_ids(inner) & _tensor_ids(build_model(recipe, seed, device)):
-        inner = copy.deepcopy(inner)
     cleanup.enter_context(borrowing(inner, device))
     on_meta = [n for n, t in (*inner.named_parameters(), *inner.named_buffers()) if t.is_meta]
     if on_meta:
@@ -240,10 +236,6 @@ def _is_well_conditioned(optimizer: Any) -> bool:
 
 def _context(device: torch.device, **in_hooks: Any) -> Context:
     return Context(rank=0, world_size=1, dp_rank=0, dp_size=1, device=device, mesh=None, **in_hooks)
-
-
-def _tensor_ids(model: nn.Module) -> set[int]:
-    return set(map(id, (*model.parameters(), *model.buffers())))
 
 
 def _wrapped(model: nn.Module, wrapper: Callable[..., Any] | None, ctx: Context) -> nn.Module:

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from gradparity._diagnosis.diagnose import diagnose
 from gradparity._diagnosis.failure import Evidence
+from gradparity._errors import CannotCheck
 from gradparity._findings import Comparison, Finding
 from gradparity._parity import health
 from gradparity._parity.scorecard import Mismatch
@@ -32,7 +33,7 @@ from gradparity._tolerance.values import ValueTolerance
 from gradparity._training.data import Rows, has_other_scalars, read_rows
 from gradparity._training.events import Backward, BeforeUpdate, OwnBackward
 from gradparity._training.models import whole
-from gradparity._training.runs import CannotFollow, Variant
+from gradparity._training.runs import Variant
 from gradparity._training.state import ProgramCheck, RankState, data_layout, gather, mismatch
 
 # Gradients that differ by this share of their norm need no replay to be told from rounding.
@@ -172,6 +173,11 @@ def _with_the_ranks_data(
     check.hands_over = True
     own = check.replays.backward(Variant(takes_inputs=True), check.unit)
     check.card.exempt("handed_over", "data", step, ["rows"], evidence=True, detail=_HANDED_OVER)
+    check.card.caveat(
+        "unseen_data",
+        "One process draws other rows than the ranks, so it was given theirs. Rows that no rank "
+        "reads, or that the ranks prepare wrongly, went unchecked.",
+    )
     handed = _Attempt(check, step, attempt.actual, own, takes_inputs=True)
     if not handed.passed:
         _require_repeatable(handed, events)
@@ -294,7 +300,7 @@ def _require_repeatable(attempt: _Attempt, events: Sequence[BeforeUpdate]) -> No
     check = attempt.check
     other = check.replays.backward(Variant(takes_inputs=attempt.takes_inputs, reseeds=True), 0.0)
     if gap(_own_gradients(other.backward), attempt.expected) > MARGIN * check.unit:
-        raise CannotFollow(
+        raise CannotCheck(
             "its forward draws random numbers other than dropout's, as stochastic depth and a VAE "
             "do, and one process cannot draw what the ranks draw. Turn that off for the check, or "
             "use check_parity, which replays each rank's numbers.",

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import shutil
-import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import count
-from pathlib import Path
 
 import torch
 
+from gradparity._files.guard import Confinement, guarding
 from gradparity._findings import Finding
 from gradparity._launch.contract import Job
 from gradparity._launch.devices import place_alone
@@ -96,23 +94,27 @@ def run_check(plan: ProgramPlan) -> Report:
     recordings = Recordings(layout, card)
     launchers = _prepare(plan)
     findings: list[Finding] = []
+    writable = [str(path) for path in plan.options.writable]
     with ExitStack() as cleanup:
-        folder = Path(tempfile.mkdtemp(prefix="gradparity-"))
-        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
+        guard = cleanup.enter_context(guarding(plan.options.env, writable))
         cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(launchers["ranks"].threads)
-        task = _task(plan, folder)
+        task = _task(plan, guard.new_run("ranks"))
         side = f"On the ranks (world size {plan.world_size})"
-        run = start_run(launchers["ranks"], run_ranks, task, side, cleanup)
+        run = start_run(launchers["ranks"], run_ranks, task, side, guard, cleanup)
         ranks = Ranks(run, recordings, RankState([{}] * plan.world_size))
         function = "against" if "against" in plan.functions else "train"
-        alone = replace(task, function=function, folder=folder / "reference", kill_at=None)
+        alone = replace(
+            task, function=function, confinement=guard.new_run("reference"), kill_at=None
+        )
         check = ProgramCheck(
             options=plan.options,
             precision=plan.precision,
             card=card,
-            reference=start_run(launchers["reference"], run_reference, alone, REFERENCE, cleanup),
-            replays=runs.Replays(launchers["reference"], alone, cleanup),
+            reference=start_run(
+                launchers["reference"], run_reference, alone, REFERENCE, guard, cleanup
+            ),
+            replays=runs.Replays(launchers["reference"], alone, guard, cleanup),
         )
         progress = cleanup.enter_context(Progress(plan.steps))
         step = 0
@@ -184,11 +186,11 @@ def _prepare(plan: ProgramPlan) -> dict[str, LocalLauncher]:
     return launchers
 
 
-def _task(plan: ProgramPlan, folder: Path) -> Task:
+def _task(plan: ProgramPlan, confinement: Confinement) -> Task:
     restart = plan.restart
     return Task(
         function="train",
-        folder=folder / "ranks",
+        confinement=confinement,
         seed=plan.options.seed,
         kill_at=restart.after if restart else None,
         steps=plan.steps,

@@ -276,10 +276,3 @@ def tcp_store(port: int, listening_socket: int) -> Any:
     return torch.distributed.TCPStore(  # type: ignore[attr-defined]
         "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listening_socket
     )
-
-
-def pin_compiler_cache() -> None:
-    """It lies in the temporary folder, unless a variable has been set to say where."""
-    from torch._inductor.runtime.cache_dir_utils import cache_dir
-
-    cache_dir()

@@ -9,11 +9,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
 
 from gradparity._errors import HealthCheckError
+from gradparity._files.guard import Confinement
 from gradparity._findings import Comparison, Exemption, Finding
 from gradparity._mesh import Layout
 from gradparity._parity.events import OptimizerView
@@ -31,7 +31,7 @@ class Task:
 
     function: str
     """The argument of `check_training` that it runs."""
-    folder: Path
+    confinement: Confinement
     seed: int
     first_step: int = 0
     restarted: bool = False
@@ -46,10 +46,6 @@ class Task:
     waived: Collection[str] = ()
     follows_from: int = 0
     """Before this update, a replay asks nothing."""
-
-    @property
-    def temporary(self) -> Path:
-        return self.folder.with_name(f"{self.folder.name}-tmp")
 
 
 @dataclass(frozen=True)

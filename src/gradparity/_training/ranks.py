@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 import sys
-import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
@@ -44,11 +42,8 @@ def run_watched(train: Callable[..., Any], ctx: Context, task: Task, watcher: Wa
     # Apart, as under torchrun, but so that the reference and its replays start like rank 0.
     seed_all(derive_seed(task.seed, "program", ctx.rank), ctx.device)
     sys.argv[1:] = []
-    # What a killed program and its DataLoader workers leave there goes with the check's folder.
-    compat.pin_compiler_cache()
-    os.environ["TMPDIR"] = tempfile.tempdir = str(task.temporary)
     watcher.install()
-    ctx = replace(ctx, folder=task.folder, restarted=task.restarted)
+    ctx = replace(ctx, folder=task.confinement.folder, restarted=task.restarted)
     # cuDNN uses TF32 unasked, which would blunt the check. A program can still turn it on.
     with tf32(False) if ctx.device.type == "cuda" else nullcontext():
         try:

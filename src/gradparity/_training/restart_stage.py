@@ -45,7 +45,9 @@ def restart_if_due(
         return killed
     ranks.run.stop.close()
     task = replace(task, first_step=step, restarted=True, kill_at=None, namings=first.namings)
-    ranks.run = start_run(launchers["restarted"], run_ranks, task, "After the restart", cleanup)
+    ranks.run = start_run(
+        launchers["restarted"], run_ranks, task, "After the restart", ranks.run.guard, cleanup
+    )
     layout = launchers["restarted"].job.layout
     ranks.recordings.start_over()
     events = ranks.receive(step)

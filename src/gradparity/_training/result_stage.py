@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from gradparity._errors import WorkerError
+from gradparity._errors import CannotCheck, WorkerError
 from gradparity._mesh import Layout
 from gradparity._shards.assemble import Gathered
 from gradparity._tolerance.distance import gap
@@ -15,7 +15,6 @@ from gradparity._training.events import (
     Finish,
 )
 from gradparity._training.models import whole
-from gradparity._training.runs import CannotFollow
 from gradparity._training.state import (
     ProgramCheck,
     ProgramPlan,
@@ -32,7 +31,7 @@ _OTHER_RUN = 1e-3
 def ended_early(step: int, side: str, world_size: int, must_go_on: bool) -> Exception:
     made, where = counted(step, "update"), side[0].lower() + side[1:]
     if step == 0:
-        return CannotFollow(
+        return CannotCheck(
             f"{where}, it ended without an update. An update is a step of a "
             "torch.optim.Optimizer, in the process that train runs in."
         )

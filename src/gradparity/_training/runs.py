@@ -8,10 +8,10 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
-from gradparity._errors import HealthCheckError, WorkerError
+from gradparity._errors import CannotCheck, WorkerError
+from gradparity._files.guard import Guard
 from gradparity._launch.contract import Program
 from gradparity._launch.devices import Placement
 from gradparity._launch.local import LocalLauncher
@@ -22,19 +22,6 @@ from gradparity._training.events import Ended, Finish, Lead, OwnBackward, Refusa
 from gradparity._training.reference import run_reference
 
 
-class CannotFollow(HealthCheckError):
-    """Unlike other refusals, it cannot be waived: there is no check that could go on."""
-
-    def __init__(self, reason: str, name: str = "nothing_compared") -> None:
-        super().__init__(name, reason)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.reason, self.name)
-
-    def __str__(self) -> str:
-        return f"This program cannot be checked: {self.reason}"
-
-
 @dataclass
 class Run:
     """The processes of one run. Its errors say which run it is."""
@@ -42,16 +29,18 @@ class Run:
     side: str
     ranks: LocalRanks
     stop: ExitStack
+    guard: Guard
 
     def gather(self) -> list[Any]:
         __tracebackhide__ = True
         try:
             events = self.ranks.gather()
         except WorkerError as error:
-            raise WorkerError(f"{self.side}: {error}") from None
+            raise WorkerError(self.guard.with_real_paths(f"{self.side}: {error}")) from None
+        self.guard.raise_if_refused()
         for event in events:
             if isinstance(event, Refusal):
-                raise CannotFollow(
+                raise CannotCheck(
                     f"{event.reason}. Or give the step to check_parity, through gradparity.Setup."
                 )
         return events
@@ -65,12 +54,15 @@ class Run:
 
 
 def start_run(
-    launcher: LocalLauncher, program: Program, task: Task, side: str, cleanup: ExitStack
+    launcher: LocalLauncher,
+    program: Program,
+    task: Task,
+    side: str,
+    guard: Guard,
+    cleanup: ExitStack,
 ) -> Run:
     """`cleanup` stops it, unless its own `stop` has."""
     stop = cleanup.enter_context(ExitStack())
-    for folder in (task.folder, task.temporary):
-        folder.mkdir(exist_ok=True)
     shared = {
         "MASTER_PORT": str(stop.enter_context(_hosted_store())),
         "TORCHELASTIC_USE_AGENT_STORE": "True",
@@ -81,10 +73,13 @@ def start_run(
     placement = launcher.placement
     ranks = stop.enter_context(
         launcher.start(
-            program, [task] * placement.world_size, lambda rank: shared | _machine(placement, rank)
+            program,
+            [task] * placement.world_size,
+            lambda rank: shared | _machine(placement, rank),
+            task.confinement,
         )
     )
-    return Run(side, ranks, stop)
+    return Run(side, ranks, stop, guard)
 
 
 def _machine(placement: Placement, rank: int) -> dict[str, str]:
@@ -152,6 +147,7 @@ class Replays:
 
     launcher: LocalLauncher
     task: Task
+    guard: Guard
     cleanup: ExitStack
     _leads: deque[tuple[int, Lead]] = field(default_factory=deque)
     _kept: dict[Variant, _Replay] = field(default_factory=dict)
@@ -202,10 +198,12 @@ class Replays:
             replay.run.stop.close()
 
     def _start(self) -> _Replay:
-        folder: Path = self.task.folder.with_name(f"replay-{uuid.uuid4().hex[:6]}")
+        confinement = self.guard.new_run(f"replay-{uuid.uuid4().hex[:6]}")
         side = "In a further run of the reference (world size 1), made to measure rounding"
-        task = replace(self.task, folder=folder, is_replay=True, follows_from=self._leads[0][0])
-        run = start_run(self.launcher, run_reference, task, side, self.cleanup)
+        task = replace(
+            self.task, confinement=confinement, is_replay=True, follows_from=self._leads[0][0]
+        )
+        run = start_run(self.launcher, run_reference, task, side, self.guard, self.cleanup)
         return _Replay(run, task.follows_from)
 
     def _advance(self, replay: _Replay, leads: Mapping[int, Lead]) -> Any:
@@ -226,7 +224,7 @@ class Replays:
         return Lead(namings=latest.namings, freezes_norms=latest.freezes_norms)
 
     def _lost(self) -> Any:
-        raise CannotFollow(
+        raise CannotCheck(
             "a second run on one process made another number of updates than the first. Keep "
             "checkpoints in ctx.folder, which is new for each run.",
             "unrepeatable_reference",

@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from gradparity._diagnosis.failure import Evidence
+from gradparity._errors import CannotCheck
 from gradparity._findings import Finding
 from gradparity._parity.scorecard import Mismatch
 from gradparity._parity.setup_stage import parameter_differences
@@ -21,7 +22,6 @@ from gradparity._training.events import (
     OwnBackward,
 )
 from gradparity._training.models import whole
-from gradparity._training.runs import CannotFollow
 from gradparity._training.state import (
     ProgramCheck,
     RankState,
@@ -35,7 +35,7 @@ def readable(gathered: Gathered) -> dict[str, torch.Tensor]:
     tensors = {}
     for name, full in gathered.items():
         if full.problem:
-            raise CannotFollow(_NOT_WHOLE.format(f"{name} cannot be put together: {full.problem}"))
+            raise CannotCheck(_NOT_WHOLE.format(f"{name} cannot be put together: {full.problem}"))
         if full.replicas:
             tensors[name] = full.replicas[0].tensor
     return tensors
@@ -55,10 +55,10 @@ def require_same_models(events: Sequence[BeforeUpdate], own: OwnBackward, state:
         if not all(key in known for known in everywhere):
             names = some(sorted(str(name) for name in key.parameters), 2)
             reason = f"it trains a set of parameters ({names}) that not every process has"
-            raise CannotFollow(_NOT_WHOLE.format(reason))
+            raise CannotCheck(_NOT_WHOLE.format(reason))
     if own.misfits:
         reason = f"the ranks hold {some(own.misfits, 2)} in another shape than one process does"
-        raise CannotFollow(_NOT_WHOLE.format(reason))
+        raise CannotCheck(_NOT_WHOLE.format(reason))
 
 
 def check_setup(
