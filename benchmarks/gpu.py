@@ -11,6 +11,7 @@ import warnings
 from contextlib import contextmanager
 from functools import partial
 
+import psutil
 import torch
 from common import timed
 from torch import nn
@@ -78,13 +79,15 @@ def train(model, ids, autocast=False):
 
 @contextmanager
 def peaks():
-    """In bytes: what torch allocates in this process, and what all processes take of the GPU."""
-    found, is_over = {"caller": 0, "GPU": 0}, threading.Event()
+    """In bytes: what torch allocates in this process, and what all take of the GPU and host."""
+    found, is_over = {"caller": 0, "GPU": 0, "host": 0}, threading.Event()
+    available = psutil.virtual_memory().available
 
     def sample():
         while not is_over.wait(0.05):
             free, total = torch.cuda.mem_get_info()
             found["GPU"] = max(found["GPU"], total - free)
+            found["host"] = max(found["host"], available - psutil.virtual_memory().available)
 
     gc.collect()
     torch.cuda.empty_cache()

@@ -24,6 +24,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import gradparity as gp
+from catalogue.as_program import check_as_program
 from catalogue.models import under_autocast
 from catalogue.parallel import BF16
 
@@ -119,10 +120,10 @@ def weight_to_spoil(model, plain):
     return names[len(names) // 2]
 
 
-def check(**arguments):
+def check(programs, **arguments):
     """The outcome, what the check said, and its report if it has one."""
     try:
-        report = gp.check_parity(**arguments)
+        report = check_as_program(**arguments) if programs else gp.check_parity(**arguments)
     except gp.ParityError as error:
         first = error.report.findings[0]
         where = f"{first.stage}, step {first.step}, {first.name}, {first.cause}"
@@ -170,7 +171,9 @@ def judge_twin(outcome, report, weight):
     return "twin within noise" if all(r and r >= 1 for r in stated or [0]) else "twin missed"
 
 
-def sweep_model(name, earlier, library, setups, twin_share, device, seed=0, steps=2):
+def sweep_model(
+    name, earlier, library, setups, twin_share, device, seed=0, steps=2, programs=False
+):
     """With no `twin_share` each set-up has a twin. Else that share of the models has one."""
     warnings.simplefilter("ignore")
     rng, record = random.Random(f"{name} {seed}"), {"library": library, "model": name}
@@ -189,6 +192,7 @@ def sweep_model(name, earlier, library, setups, twin_share, device, seed=0, step
     for setup in setups:
         arguments = arguments_for(setup, model, bool(batch_norms(plain)))
         arguments |= {"device": device, "options": gp.Options(seed=seed, env=QUIET)}
+        arguments["programs"] = programs
         if (setup, False) not in verdicts:
             result = judge_setup(model, arguments, steps)
             verdicts[setup, False] = result["verdict"]
@@ -228,13 +232,14 @@ def main():
         help="of the models get one twin; by default each set-up has one",
     )
     parser.add_argument("--steps", type=int, default=2)
+    parser.add_argument("--programs", action="store_true", help="through check_training")
     common.add_run_arguments(parser)
     args = parser.parse_args()
     __import__(args.library)  # a missing library is an error, not a model that cannot be shrunk
     names = list(tiny_models.TIMM) if args.library == "timm" else tiny_models.language_model_names()
     given = {
         key: getattr(args, key)
-        for key in ("library", "setups", "twin_share", "device", "seed", "steps")
+        for key in ("library", "setups", "twin_share", "device", "seed", "steps", "programs")
     }
     counts, models = defaultdict(Counter), defaultdict(set)
     shuffled = random.Random(0).sample(names, len(names))  # so that any part is a fair one

@@ -9,6 +9,7 @@ import argparse
 import random
 import sys
 from collections import Counter, defaultdict
+from dataclasses import replace
 from functools import partial
 
 import common
@@ -30,10 +31,12 @@ def run_variant(variant, earlier, count, device, seed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--each", type=int, default=8, help="mutants of a set-up at one rate")
+    parser.add_argument("--programs", action="store_true", help="through check_training")
     common.add_run_arguments(parser)
     args = parser.parse_args()
     run = partial(run_variant, count=args.each, device=args.device, seed=args.seed)
     variants = random.Random(0).sample(VARIANTS, len(VARIANTS))  # so that any part is a fair one
+    variants = [replace(variant, is_program=args.programs) for variant in variants]
     counts, total = defaultdict(Counter), Counter()
     for record in common.run_all(run, variants, args):
         counts[record["target"] or "nothing"][record["verdict"]] += 1

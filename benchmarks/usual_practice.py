@@ -9,18 +9,18 @@ from contextlib import ExitStack
 import torch
 
 import gradparity as gp
+from gradparity._batches.inputs import read_inputs
+from gradparity._drivers import loop as rank
+from gradparity._events import mean_losses
 from gradparity._launch.contract import Job
 from gradparity._launch.devices import resolve_device
 from gradparity._launch.isolation import Isolation
 from gradparity._launch.launcher import launch
 from gradparity._mesh import make_layout
-from gradparity._parity import rank
-from gradparity._parity.events import mean_losses
-from gradparity._parity.inputs import read_inputs
-from gradparity._parity.passes import Start
-from gradparity._parity.recipe import Recipe
-from gradparity._parity.reference import build_reference
 from gradparity._randomness import derive_seed, seed_all
+from gradparity._reference.built import build_reference
+from gradparity._reference.passes import Start
+from gradparity._reference.recipe import Recipe
 from gradparity._shards.assemble import Gathered
 
 METHODS = ("losses", "final parameters", "all ranks agree")
@@ -38,7 +38,7 @@ def alarms(arguments):
         feed = read_inputs(arguments["inputs"], STEPS, layout.dp_size, accumulate, None)
         _, *rounds = train_on_ranks(Job(layout, device.type, options, recipe.arguments()), feed)
         kind = arguments.get("reference", gp.Reference())
-        plain = build_reference(recipe, kind, options.seed, device, cleanup)
+        plain = build_reference(recipe, kind, options, device, cleanup)
         losses = [plain_step(plain, kind, layout, feed, rounds, step) for step in range(STEPS)]
         expected = {name: value.clone() for name, value in plain.plain.values().items()}
     by_step = [list(mean_losses([event.loss for event in one]).values()) for one in rounds[::4]]
@@ -74,10 +74,10 @@ def plain_step(plain, kind, layout, feed, rounds, step):
     done = plain.replayer.run(starts, plain.arithmetic)
     plain.plain.load_buffers(done.ends[0].buffers)
     plain.load_grads(done.grads, done.grads)
-    plain.run_hook(plain.recipe.after_backward, step, rounds[4 * step + 1][0].random)
+    plain.run_hook("after_backward", step, rounds[4 * step + 1][0].random)
     plain.update(random[0])
     plain.optimization.schedule()
-    plain.run_hook(plain.recipe.after_step, step, random[0])
+    plain.run_hook("after_step", step, random[0])
     return sum(end.loss for end in done.ends) / len(done.ends)
 
 

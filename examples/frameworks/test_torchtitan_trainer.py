@@ -75,7 +75,7 @@ def test_gradients_that_are_divided_twice_are_caught():
 
     with pytest.raises(gp.ParityError) as caught:
         check(fault=average_too)
-    wrong = {f.name: f for f in caught.value.report.findings if f.name != "grad_norm"}
+    wrong = {f.name: f for f in caught.value.report.findings}
     assert all(name.startswith("layers.2.") for name in wrong)
     assert {(f.stage, f.cause, round(f.factor, 3)) for f in wrong.values()} == {
         ("grad", "scaled", 0.5)

@@ -12,6 +12,16 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from gradparity._batches.batches import Feed
+from gradparity._batches.inputs import read_inputs
+from gradparity._checker.plan import Plan
+from gradparity._checker.readings import unjoinable
+from gradparity._drivers.checkpoints import (
+    Checkpointing,
+    Resumption,
+    load_checkpoint,
+    save_checkpoint,
+)
 from gradparity._errors import HealthCheckError, ParityError, ParityWarning, WorkerError
 from gradparity._files.janitor import Janitor
 from gradparity._launch.contract import Job
@@ -22,17 +32,12 @@ from gradparity._launch.pickling import Sources, dump_arguments
 from gradparity._listeners import announce
 from gradparity._mesh import Layout, make_layout, require_count
 from gradparity._options import Options, Precision, Reference, require_callable, reuses_ranks
-from gradparity._parity.batches import Feed
-from gradparity._parity.checker import run_check
-from gradparity._parity.inputs import read_inputs
-from gradparity._parity.plan import Plan
-from gradparity._parity.readings import unjoinable
-from gradparity._parity.recipe import Recipe
-from gradparity._parity.restart import Checkpointing, Resumption, load_checkpoint, save_checkpoint
 from gradparity._randomness import derive_seed, seed_all
 from gradparity._record.monitor import CollectiveMonitor
+from gradparity._reference.recipe import Recipe
 from gradparity._report.report import Report
 from gradparity._restart import Restart, as_restart
+from gradparity._runs.wrapper import Work, run_check
 
 
 def check_parity(
@@ -123,8 +128,6 @@ def check_parity(
             precision,
             probes,
             options,
-            in_place=default_world_size() is not None,
-            restart=resumption,
         )
         job = Job(
             layout,
@@ -139,7 +142,7 @@ def check_parity(
             reuses_ranks=reuses_ranks(options) and "memory" not in probes and restart is None,
             ranks_only=("dist_wrapper",),
         )
-        report = _launch(plan, job)
+        report = _launch(Work(plan, default_world_size() is not None, resumption), job)
     return deliver(report)
 
 
@@ -184,10 +187,10 @@ def _resumption(
         yield Resumption(restart.after, layout, read_for(layout), saving, loading)
 
 
-def _launch(plan: Plan, job: Job) -> Report:
+def _launch(work: Work, job: Job) -> Report:
     __tracebackhide__ = True
     try:
-        return launch(job, partial(run_check, plan))
+        return launch(job, partial(run_check, work))
     except (HealthCheckError, WorkerError) as error:
         # These say all there is to say. Our own frames would only bury the user's line.
         raise error.with_traceback(None) from None

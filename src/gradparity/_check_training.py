@@ -13,24 +13,25 @@ from typing import Any
 
 import torch
 
+from gradparity._batches.batches import Feed
 from gradparity._check import as_instance, as_precision, as_probes, deliver, require_signature
+from gradparity._checker.plan import Plan
 from gradparity._errors import HealthCheckError, WorkerError
 from gradparity._files.guard import private_copy, real_path
 from gradparity._launch.devices import default_world_size, resolve_device
 from gradparity._launch.isolation import keeping_environment
-from gradparity._mesh import require_count
-from gradparity._options import Options, Precision
+from gradparity._mesh import make_layout, require_count
+from gradparity._options import Options, Precision, Reference
 from gradparity._report.report import Report
 from gradparity._restart import Restart, as_restart
-from gradparity._training.checker import run_check
-from gradparity._training.state import ProgramPlan
+from gradparity._runs.program import Programs, run_check
 
 _OPTIONS_USED = (
     "seed",
     "timeout",
     "env",
     "fresh_interpreters",
-    "reuse_ranks",
+    "replicated_buffers",
     "tolerances",
     "waive",
     "writable",
@@ -64,8 +65,8 @@ def check_training(
         device: `"cpu"`, `"cuda"` (skips the test if there is no GPU) or `"auto"`.
         precision: Where the ranks may round more coarsely than the reference.
         probes: Any of `"sharding"`, `"collectives"` and `"memory"`, to be recorded in the report.
-        options: Of these, `seed`, `timeout`, `env`, `fresh_interpreters`, `tolerances`, `waive`
-            and `writable`.
+        options: Of these, `seed`, `timeout`, `env`, `fresh_interpreters`, `replicated_buffers`,
+            `tolerances`, `waive` and `writable`.
 
     Raises:
         ParityError: The ranks do not train like one process.
@@ -81,20 +82,23 @@ def check_training(
             )
         require_signature(name, function, "", "ctx")
     steps = None if steps is None else require_count("steps", steps)
-    plan = ProgramPlan(
-        functions=functions,
-        steps=steps,
-        world_size=require_count("world_size", world_size),
-        restart=as_restart(restart, steps),
+    plan = Plan(
+        layout=make_layout(require_count("world_size", world_size), None, None),
+        feed=Feed([], "the program's own"),
+        accumulate=1,
+        reference=Reference(),
         precision=as_precision(precision),
         probes=as_probes(probes),
         options=as_instance("options", options, Options),
-        device=resolve_device(device),
     )
-    _require_applicable(plan)
+    restart = as_restart(restart, steps)
+    _require_applicable(plan.options, restart)
+    programs = Programs(
+        plan=plan, functions=functions, steps=steps, restart=restart, device=resolve_device(device)
+    )
     try:
         with keeping_environment():
-            report = run_check(plan)
+            report = run_check(programs)
     except (HealthCheckError, WorkerError) as error:
         # These say all there is to say. Our own frames would only bury the user's line.
         raise error.with_traceback(None) from None
@@ -127,14 +131,14 @@ def run_script(path: str | os.PathLike[str], *args: object) -> None:
                 raise
 
 
-def _require_applicable(plan: ProgramPlan) -> None:
+def _require_applicable(options: Options, restart: Restart | None) -> None:
     __tracebackhide__ = True
     if default_world_size() is not None:
         raise ValueError(
             "check_training starts ranks of its own, but this process is in a process group. Call "
             "it from plain python or pytest, not under torchrun."
         )
-    if plan.restart is not None and (plan.restart.mesh or plan.restart.save):
+    if restart is not None and (restart.mesh or restart.save):
         raise ValueError(
             "A program makes its own mesh and its own checkpoints, so check_training takes only "
             "Restart(after, world_size=...). Save into ctx.folder, and load from it."
@@ -142,7 +146,7 @@ def _require_applicable(plan: ProgramPlan) -> None:
     defaults = Options()
     for field in dataclasses.fields(Options):
         name = field.name
-        if name not in _OPTIONS_USED and getattr(plan.options, name) != getattr(defaults, name):
+        if name not in _OPTIONS_USED and getattr(options, name) != getattr(defaults, name):
             raise ValueError(
                 f"Options({name}=...) is for check_parity: a program decides that for itself. "
                 f"check_training takes {', '.join(_OPTIONS_USED)}."

@@ -7,6 +7,7 @@ STAGES = (
     "restart",
     "collectives",
     "data",
+    "forward",
     "loss",
     "grad",
     "after_backward",

@@ -30,6 +30,7 @@ CAVEATS = (
     "unseen_gradients",
     "unseen_loss",
     "unseen_data",
+    "dropout_off",
     "equal_shards",
 )
 _BATCHES = ("auto", "per_rank", "global", "across_ranks")

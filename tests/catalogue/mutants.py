@@ -17,6 +17,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 import gradparity as gp
+from catalogue.as_program import check_as_program
 from catalogue.entries import ENTRIES
 from gradparity._mesh import call_with_context
 from gradparity._options import as_setup
@@ -37,9 +38,11 @@ class Variant:
 
     setup: str
     lr: float | None = None
+    is_program: bool = False
 
     def __str__(self):
-        return f"{self.setup} lr={self.lr or 'own'}"
+        text = f"{self.setup} lr={self.lr or 'own'}"
+        return f"{text}, as a program" if self.is_program else text
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,8 @@ def draw(variant, count, seed):
     arguments = CORRECT[variant.setup].arguments()
     has_buffers = any(True for _ in arguments["ref_builder"]().buffers())
     targets = [target for target in TARGETS if target != "buffer" or has_buffers]
+    if variant.is_program:  # whose loss is judged by its gradients alone
+        targets.remove("loss")
     ranks = math.prod(arguments.get("mesh", {"dp": arguments.get("world_size", 2)}).values())
     mutants = []
     for target in islice(cycle(rng.sample(targets, len(targets))), count):
@@ -80,7 +85,8 @@ def run_mutant(mutant, device="auto", seed=0):
     """A record whose `verdict` is one of `VERDICTS`."""
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        outcome, said, report = _check(_arguments(mutant, Path(folder), seed) | {"device": device})
+        arguments = _arguments(mutant, Path(folder), seed) | {"device": device}
+        outcome, said, report = _check(arguments, mutant.variant.is_program)
         measured = {int(p.stem): json.loads(p.read_bytes()) for p in Path(folder).glob("*.json")}
     record = asdict(mutant) | asdict(mutant.variant) | {"outcome": outcome, "said": said}
     del record["variant"]
@@ -101,9 +107,11 @@ VERDICTS = ("caught", "stopped", "within noise", "missed", "unchanged", "control
 """`stopped` is by a refusal or a crash. `within noise` passed, as its report says it could."""
 
 
-def _check(arguments):
+def _check(arguments, is_program):
     try:
-        report = gp.check_parity(**arguments)
+        # What a program does to its optimizer's state after one step shows in the next.
+        longer = arguments | {"steps": STEPS + 1}
+        report = check_as_program(**longer) if is_program else gp.check_parity(**arguments)
     except gp.ParityError as error:
         first = error.report.findings[0]
         return "failed", f"{first.stage}, step {first.step}, {first.name}, {first.cause}", None
@@ -148,6 +156,8 @@ def _arguments(mutant, folder, seed):
         names.adopt(setup.model)
         if setup.optimizer is not None:
             _at_rate(setup.optimizer, lr)
+        if ctx.world_size == 1:  # a program's reference
+            return setup
         spoiler = _Spoiler(mutant, ctx, setup, names, sizes, folder)
         return spoiler.installed(setup.loss_fn or loss_fn, accumulate)
 

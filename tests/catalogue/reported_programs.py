@@ -56,7 +56,7 @@ def prepared_scheduler_steps_once_for_each_rank(fixed):
     return {"train": train}
 
 
-@reported("Lightning-AI/pytorch-lightning/issues/9330", "grad", "scaled")
+@reported("Lightning-AI/pytorch-lightning/issues/9330", "after_backward", "scaled")
 def trainer_clips_before_it_unscales(fixed):
     def train(ctx, scales=True):
         model, optimizer = begin(ctx)

@@ -152,16 +152,17 @@ def test_a_step_that_clips_by_value_has_no_factor():
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(
-    ("stage", "cause", "name", "word"),
+    ("stage", "cause", "word"),
     [
-        ("after_backward", "scaled", "w", "clipping"),
-        ("grad", "scaled", "grad_norm", "clipping"),
-        ("grad", "replicas_differ", "w", "sync"),
-        ("setup", "replicas_differ", "w", "seed"),
-        ("result", "unknown", "accuracy", "DistributedSampler"),
-        ("loss", "of_a_later_release", "loss", "origin"),
+        ("after_backward", "scaled", "clipping"),
+        ("grad", "scaled", "a sum where a mean is due"),
+        ("grad", "replicas_differ", "sync"),
+        ("forward", "unknown", "compare its forward"),
+        ("setup", "replicas_differ", "seed"),
+        ("result", "unknown", "DistributedSampler"),
+        ("loss", "of_a_later_release", "origin"),
     ],
 )
-def test_advice_fits_the_stage(stage, cause, name, word):
-    assert word in advice_for(stage, cause, name)
+def test_advice_fits_the_stage(stage, cause, word):
+    assert word in advice_for(stage, cause)
     assert set(BY_STAGE) <= set(STAGES) and set(BY_STAGE[stage]) <= set(ADVICE)

@@ -34,6 +34,11 @@ def reconstruct(model, batch):
     return F.mse_loss(model(batch).float(), batch)
 
 
+def summed(model, batch):
+    """Twice the mean on two ranks: what a sum in place of a mean gives."""
+    return reconstruct(model, batch) * dist.get_world_size()
+
+
 def update(model, optimizer, loss):
     loss.backward()
     optimizer.step()
@@ -57,6 +62,7 @@ def program(
         torch.manual_seed(0)
         model = wrap(build().to(ctx.device))
         optimizer = optim(model)
+        torch.manual_seed(ctx.rank)
         for number in range(steps):
             step(model, optimizer, loss(model, batch(ctx, number).to(ctx.device)))
             optimizer.zero_grad()

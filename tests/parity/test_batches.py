@@ -11,9 +11,9 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, TensorDataset
 
 import gradparity as gp
+from gradparity._batches.batches import fresh_copy, same_batch
+from gradparity._batches.inputs import read_inputs
 from gradparity._nested import leaves
-from gradparity._parity.batches import fresh_copy, same_batch
-from gradparity._parity.inputs import read_inputs
 from kit.checks import check_lm, check_mlp, failure
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse (CSR|invariant)")

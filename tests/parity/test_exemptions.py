@@ -16,8 +16,9 @@ from catalogue import layers, models
 from catalogue import parallel as p
 from catalogue.correct import BF16_MODEL, FP16_LOSS, FSDP2_BF16, LIKE_BF16, on_tp
 from catalogue.entries import on_lm, on_mlp
-from gradparity._parity.scorecard import EXEMPTIONS
+from gradparity._checker.scorecard import EXEMPTIONS
 from kit.checks import exempted, failure, verdict
+from kit.programs import mlp, program, rows
 
 pytestmark = pytest.mark.filterwarnings("ignore::gradparity.ParityWarning")
 CASES = {}
@@ -322,9 +323,55 @@ def pooled_buffer(fault):
     return on_mlp(wrap, layers.Peak)
 
 
+@hiding("grad", "0.weight")
+def handed_over(fault):
+    def drawn(ctx, step):
+        return rows(10 * step + ctx.rank + 100 * ctx.world_size, 8 // ctx.world_size)
+
+    def loss(model, batch):
+        return model(batch).square().mean() * (dist.get_world_size() if fault else 1)
+
+    return {"train": program(batch=drawn, loss=loss)}
+
+
+@hiding("grad", "0.weight")
+def beyond_calls(fault):
+    """A gradient penalty goes through the reference's own masks."""
+
+    def loss(model, batch):
+        output = model(batch.requires_grad_())
+        (slope,) = torch.autograd.grad(output.sum(), batch, create_graph=True)
+        total = output.square().mean() + 0.1 * slope.square().mean()
+        return total * (dist.get_world_size() if fault else 1)
+
+    return {"train": program(lambda: mlp(nn.GELU(), nn.Dropout()), loss=loss)}
+
+
+@hiding("buffer", "1.average")
+def first_rank_only(fault):
+    def build():
+        norm = nn.BatchNorm1d(16)
+        norm.register_buffer("average", torch.zeros(16))
+        return mlp(norm, nn.GELU())
+
+    def between(ctx, model):
+        norm = model.module[1]
+        norm.average.lerp_(norm.running_mean, 0.1 * (ctx.world_size if fault else 1))
+
+    return {"train": program(build, between=between)}
+
+
+def check(**arguments):
+    return (gp.check_training if "train" in arguments else gp.check_parity)(**arguments)
+
+
+def test_each_exemption_has_a_case():
+    assert CASES.keys() == EXEMPTIONS.keys()
+
+
 @pytest.mark.parametrize("kind", EXEMPTIONS)
 def test_exemption_is_reported(kind):
-    report = gp.check_parity(**CASES[kind].describe(False))
+    report = check(**CASES[kind].describe(False))
     assert exempted(report, kind)
     assert kind in str(report)
 
@@ -332,7 +379,7 @@ def test_exemption_is_reported(kind):
 @pytest.mark.parametrize("kind", EXEMPTIONS)
 def test_fault_inside_an_exemption_is_caught(kind):
     case = CASES[kind]
-    stage, name, _ = verdict(failure(gp.check_parity, **case.describe(True)))
+    stage, name, _ = verdict(failure(check, **case.describe(True)))
     assert (stage, name) == (case.stage, case.name or "loss")
 
 

@@ -241,7 +241,7 @@ def test_a_backbone_that_the_builder_reuses_is_as_it_was():
 
 
 def test_our_tf32_switch_leaves_cudnns_flags_readable():
-    from gradparity._parity.compat import tf32
+    from gradparity._reference.compat import tf32
 
     for enabled in (False, True):
         with tf32(enabled), torch.backends.cudnn.flags(enabled=False):

@@ -18,6 +18,10 @@ VARIANTS = [
     Variant("bf16_weights_clipped", 1e-4),
     Variant("bf16_declared", 1e-7),
     Variant("fp16_scaler"),
+    Variant("ddp_dropout"),
+    Variant("ddp_dropout", is_program=True),
+    Variant("ddp_batch_norm", 1e-7, is_program=True),
+    Variant("bf16_weights_clipped", 1e-4, is_program=True),
 ]
 MUTANTS = {variant: draw(variant, 5, seed=0) for variant in VARIANTS}
 
@@ -46,8 +50,9 @@ def test_a_mutants_size_is_relative_to_the_whole_tensor(setup, share):
     assert record["size"] ** 2 == pytest.approx(share, abs=0.2 * (share < 1) + 1e-6)
 
 
-def sweep(name, library):
-    records = list(model_sweep.sweep_model(name, [], library, model_sweep.SETUPS, 1, "auto"))
+def sweep(name, library, **options):
+    setups = model_sweep.SETUPS
+    records = list(model_sweep.sweep_model(name, [], library, setups, 1, "auto", **options))
     verdicts = [record["verdict"] for record in records]
     assert sorted(verdicts) == [*["passed"] * 4, "twin caught"], records
 
@@ -55,6 +60,10 @@ def sweep(name, library):
 @pytest.mark.parametrize("name", ["gpt2", "olmo"])
 def test_a_language_model_raises_no_alarm_and_its_twin_does(name):
     sweep(name, "transformers")
+
+
+def test_a_language_model_with_dropout_in_a_program():
+    sweep("gpt2", "transformers", programs=True)
 
 
 def test_an_image_model_raises_no_alarm_and_its_twin_does():

@@ -13,7 +13,9 @@ from torch.nn import attention
 
 import gradparity as gp
 from catalogue import parallel as p
+from catalogue.as_program import check_as_program
 from catalogue.correct import LIKE_BF16
+from catalogue.entries import on_lm
 from catalogue.models import WORDS
 from kit.checks import check_lm, failure, verdict
 
@@ -143,3 +145,21 @@ def test_gathered_keys_in_bfloat16():
     assert report.caveats == {}, report
     report = failure(check, partial(wrap, offsets_mask=False), **rest)
     assert verdict(report)[0] in ("loss", "grad"), report
+
+
+def as_program(wrapper, **rest):
+    return check_as_program(**on_lm(wrapper, Decoder, sequences, loss_fn=loss_fn, steps=2, **rest))
+
+
+def test_gathered_keys_in_a_program():
+    assert as_program(gathered_keys, mesh={"cp": 2}).caveats == {}
+    report = failure(as_program, partial(gathered_keys, offsets_mask=False), mesh={"cp": 2})
+    assert verdict(report)[0] in ("data", "forward", "grad"), report
+
+
+@pytest.mark.usefixtures("gpu")
+def test_torchs_context_parallel_in_a_program():
+    wrap = partial(ring_attention, kernel="EFFICIENT_ATTENTION")
+    assert as_program(wrap, mesh={"cp": 2}).caveats == {}
+    report = failure(as_program, partial(wrap, cuts_positions=False), mesh={"cp": 2})
+    assert verdict(report)[0] in ("data", "forward", "grad"), report

@@ -21,6 +21,7 @@ from catalogue.correct import LIKE_BF16
 from catalogue.entries import SGD
 from kit.checks import check_mlp, exempted, failure, verdict
 from kit.eager import eager
+from kit.programs import fails, is_split, passes, program, reconstruct, rows, summed
 
 WEIGHT_ONLY, MIXED = int8.int8_weight_only_quantized_training, int8.Int8MixedPrecisionTrainingConfig
 
@@ -230,3 +231,18 @@ def test_read_params_is_asked_before_anything_is_read():
         check_mlp(wrap, optim=SGD)
     read = lambda model: {} if dist.get_rank() else {"0.weight": model[0].weight.stored}  # noqa: E731
     assert check_mlp(partial(wrap, read_params=read), optim=SGD).worst.error == 0
+
+
+def test_int8_weights_in_a_program():
+    def train(loss):
+        return program(
+            build=lambda: (torch.manual_seed(7), quantized(WEIGHT_ONLY))[1],
+            # On one rank, FSDP2 cannot gather an int8 weight.
+            wrap=lambda model: fully_shard(model) if is_split() else model,
+            optim=lambda model: eager(_AdamW)(model.parameters(), lr=1e-3),
+            batch=lambda ctx, step: rows(step, 256).view(32, 64).chunk(ctx.world_size)[ctx.rank],
+            loss=loss,
+        )
+
+    passes(train(reconstruct))
+    fails(train(summed), "grad", "scaled", 0)

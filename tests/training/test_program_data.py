@@ -59,8 +59,8 @@ def test_rows_that_are_drawn_by_rank_are_handed_over():
 
 
 def test_labels_that_cannot_be_handed_over():
-    finding = fails(program(batch=drawn, loss=reconstruct), "data", "other_data", 0)
-    assert "outside the model" in finding.detail
+    report = passes(program(batch=drawn, loss=reconstruct), caveats=["unseen_data", "unseen_loss"])
+    assert "are 1 times the mean" in report.caveats["unseen_loss"]
 
 
 def test_ranks_that_each_go_through_all_rows():

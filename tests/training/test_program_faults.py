@@ -175,6 +175,7 @@ def test_what_cannot_be_followed_is_refused(parts, words):
         ({"steps": 2, "restart": gp.Restart(2)}, ValueError, "at least 3"),
         ({"restart": gp.Restart(1, mesh={"dp": 2})}, ValueError, "its own mesh"),
         ({"options": gp.Options(init="per_rank")}, ValueError, "init=.*is for check_parity"),
+        ({"options": gp.Options(reuse_ranks=True)}, ValueError, "reuse_ranks=.*is for check_p"),
         ({"options": gp.Options(tolerances={"absent": 0.1})}, ValueError, "matches nothing"),
     ],
 )

@@ -28,6 +28,7 @@ from kit.programs import (
     program,
     reconstruct,
     rows,
+    summed,
     update,
 )
 
@@ -51,11 +52,6 @@ def fsdp2(model, **options):
 class Checkpointed(nn.Sequential):
     def forward(self, x):
         return self[2](checkpoint(lambda x: self[1](self[0](x)), x, use_reentrant=False))
-
-
-def summed(model, batch):
-    """Twice the mean on two ranks: what a sum in place of a mean gives."""
-    return reconstruct(model, batch) * dist.get_world_size()
 
 
 def in_bfloat16(loss):
@@ -94,8 +90,7 @@ def test_dropout_under_checkpointing_does_not_break_a_compiled_graph():
         model.compile(backend="eager", fullgraph=True)
         return DDP(model)
 
-    report = passes(program(lambda: Checkpointed(*mlp(nn.Dropout())), wrap))
-    assert "Dropout was turned off" in " ".join(report.notes)
+    passes(program(lambda: Checkpointed(*mlp(nn.Dropout())), wrap))
 
 
 def test_autocast():
@@ -116,7 +111,7 @@ def test_tensor_parallel_against_the_plain_program():
 
     plain = program(wrap=lambda model: model, batch=whole, optim=adam)
     passes(program(wrap=parallel, batch=whole, optim=adam), against=plain)
-    fails(program(wrap=parallel, optim=adam), "grad", against=plain)
+    fails(program(wrap=parallel, optim=adam), "forward", against=plain)
 
 
 def test_first_weights_must_be_equal_but_need_not_be_the_references():
@@ -149,9 +144,9 @@ def clipped(clip):
 
 def test_clipping_hides_no_factor():
     step = clipped(lambda model: clip_grad_norm_(model.parameters(), 0.01))
-    assert "grad_norm" in {each.name for each in passes(program(wrap=fsdp2, step=step)).comparisons}
-    assert fails(program(step=step, loss=summed), "grad", "scaled").name == "grad_norm"
-    fails(program(wrap=fsdp1, step=step), "grad", "local_norm")
+    assert "after_backward" in {c.stage for c in passes(program(wrap=fsdp2, step=step)).comparisons}
+    assert fails(program(step=step, loss=summed), "grad", "scaled").factor == pytest.approx(2)
+    fails(program(wrap=fsdp1, step=step), "after_backward", step=0)
     passes(program(wrap=fsdp1, step=clipped(lambda model: model.clip_grad_norm_(0.01))))
 
 
@@ -293,7 +288,7 @@ def test_a_parameter_outside_any_module():
         )
 
     passes(tempered(True))
-    assert fails(tempered(False), "grad", "not_reduced").name == "optimizer.param0"
+    assert fails(tempered(False), "grad", "replicas_differ").name == "optimizer.param0"
 
 
 def test_two_optimizers_for_one_backward_and_a_setting_that_differs():
@@ -364,7 +359,7 @@ def test_no_fault_hides_inside_an_optimizer_that_holds_others(spoil):
     assert fails(program(optim=lambda model: Spoiled(model, list)), "update").step == 1
 
 
-def test_dropout_in_attention_is_turned_off():
+def test_dropout_in_attention_is_replayed():
     def build():
         return nn.Sequential(
             nn.Unflatten(1, (2, 4)),
@@ -372,21 +367,39 @@ def test_dropout_in_attention_is_turned_off():
             nn.Flatten(),
         )
 
-    assert "Dropout was turned off" in " ".join(passes(program(build)).notes)
+    def in_eval_mode(model):
+        return DDP(model).train(not is_split())
+
+    passes(program(build))
+    fails(program(build, in_eval_mode), "forward", "training_mode")
 
 
-def test_frozen_batch_norm_hides_no_fault():
+def test_batch_norm_hides_no_fault():
     def build():
         return mlp(nn.BatchNorm1d(16), nn.GELU())
 
-    assert "BatchNorm was frozen" in " ".join(passes(program(build)).notes)
+    assert "buffer" in {each.stage for each in passes(program(build)).comparisons}
     fails(program(build, loss=summed), "grad", "scaled")
 
 
+def test_an_evaluation_in_training_mode_hides_no_wrong_statistics():
+    def between(ctx, model):
+        with torch.no_grad():
+            for step in (8, 9):
+                model(own_part(ctx, step).to(ctx.device))
+
+    def train(momentum):
+        return program(lambda: mlp(nn.BatchNorm1d(16, momentum=momentum())), between=between)
+
+    assert "call model.eval()" in " ".join(passes(train(lambda: 0.1)).notes)
+    fails(train(lambda: 0.1 * dist.get_world_size()), "buffer", step=0)
+
+
 class Tracker(nn.Module):
-    def __init__(self, pools):
+    def __init__(self, pools, centres=False):
         super().__init__()
         self.pools = pools
+        self.centres = centres
         self.register_buffer("mean", torch.zeros(16))
 
     def forward(self, x):
@@ -394,12 +407,19 @@ class Tracker(nn.Module):
         if self.pools:
             dist.all_reduce(mean.div_(dist.get_world_size()))
         self.mean.lerp_(mean, 0.1)
-        return x
+        return x - self.mean if self.centres else x
 
 
 def test_a_buffer():
-    passes(program(lambda: mlp(Tracker(pools=True))))
-    fails(program(lambda: mlp(Tracker(pools=False))), "buffer")
+    equal = gp.Options(replicated_buffers=["*.mean"])
+    passes(program(lambda: mlp(Tracker(pools=True))), options=equal)
+    passes(program(lambda: mlp(Tracker(pools=True, centres=True))))
+    fails(program(lambda: mlp(Tracker(pools=False))), "buffer", "replicas_differ", options=equal)
+
+
+def test_a_buffer_of_each_ranks_own_that_acts_on_the_loss_is_no_clean_pass():
+    train = program(lambda: mlp(Tracker(pools=False, centres=True)))
+    passes(train, caveats=["depends_on_split"])
 
 
 class Counter(nn.Module):
@@ -413,7 +433,7 @@ class Counter(nn.Module):
 
 
 @pytest.mark.cpu_only
-def test_a_counter_of_forwards_is_a_caveat_that_hides_no_other_buffer():
+def test_a_counter_of_forwards_follows_the_ranks_calls():
     def in_halves(model, batch):
         parts = batch.chunk(dist.get_world_size())
         return sum(reconstruct(model.module, part) for part in parts) / len(parts)
@@ -425,8 +445,15 @@ def test_a_counter_of_forwards_is_a_caveat_that_hides_no_other_buffer():
         optimizer.step()
 
     parts = {"loss": in_halves, "step": averaged}
-    passes(program(lambda: mlp(Counter()), **parts), caveats=["depends_on_split"])
-    fails(program(lambda: mlp(Counter(), Tracker(pools=False)), **parts), "buffer")
+
+    def counts_twice():
+        counter = Counter()
+        if is_split():
+            counter.register_forward_hook(lambda module, *_: module.calls.add_(1) and None)
+        return mlp(counter)
+
+    passes(program(lambda: mlp(Counter()), **parts))
+    fails(program(counts_twice, **parts), "buffer")
 
 
 class Noise(nn.Module):
@@ -438,10 +465,10 @@ class Noise(nn.Module):
         return x + self.size * torch.randn_like(x)
 
 
-def test_other_randomness_in_forward_is_refused_only_if_it_matters():
-    with pytest.raises(gp.HealthCheckError, match="draws random numbers other than dropout"):
-        gp.check_training(program(lambda: mlp(Noise(0.1))))
-    fails(program(lambda: mlp(Noise(0.0)), loss=summed), "grad", "scaled")
+def test_other_randomness_in_forward():
+    passes(program(lambda: mlp(Noise(0.1))))
+    fails(program(lambda: mlp(Noise(0.1)), loss=summed), "grad", "scaled")
+    fails(program(lambda: mlp(Noise(0.1 * dist.get_world_size()))), "forward")
 
 
 def test_probes_and_a_saved_report(tmp_path):

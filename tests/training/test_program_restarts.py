@@ -34,6 +34,7 @@ def resumable(ctx, loses="", every=1, draws=False):
     optimizer = torch.optim.AdamW(net.parameters(), 0.01)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
     generators = torch.cuda if ctx.device.type == "cuda" else torch
+    torch.manual_seed(ctx.rank)
     path, step, position = ctx.folder / "last.pt", 0, 0
     assert path.exists() == ctx.restarted
     if ctx.restarted:
@@ -45,7 +46,7 @@ def resumable(ctx, loses="", every=1, draws=False):
         if loses != "schedule":
             scheduler.load_state_dict(saved["scheduler"])
         if loses != "random":
-            generators.set_rng_state(saved["random"])
+            generators.set_rng_state(saved["random"].get(ctx.rank, generators.get_rng_state()))
     model = DistributedDataParallel(net)
     while step < 4:
         own = (
@@ -55,10 +56,12 @@ def resumable(ctx, loses="", every=1, draws=False):
         optimizer.zero_grad()
         scheduler.step()
         step, position = step + 1, position + 1
+        states = [None] * ctx.world_size
+        dist.all_gather_object(states, generators.get_rng_state())
         if ctx.rank == 0 and step % every == 0:
             parts = {"net": net, "optimizer": optimizer, "scheduler": scheduler}
             saved = {name: part.state_dict() for name, part in parts.items()}
-            torch.save(saved | {"step": step, "random": generators.get_rng_state()}, path)
+            torch.save(saved | {"step": step, "random": dict(enumerate(states))}, path)
         dist.barrier()
 
 

@@ -117,6 +117,25 @@ _HOOK_ON_ONE_SIDE = (
     "Only one side changes it here: give both the same hook, and check that the ranks' version "
     "writes to the wrapped model's own tensors, not to a gathered copy."
 )
+_IN_FORWARD = {
+    "replicas_differ": (
+        "Ranks with the same data disagree in forward: look for a partial result that is never "
+        "summed, a mean over the local shard, or dropout that is seeded by rank."
+    ),
+    "scaled": (
+        "Usually a sum where a mean is due, or a division made twice: check what the loss, or "
+        "the output that the origin names, is divided by."
+    ),
+    "missing": "It is zero on the ranks: look for a mask, a skipped layer or an empty shard.",
+    "localized": (
+        "Some ranks have the wrong part: check the offset at which each takes its tokens, "
+        "positions or heads."
+    ),
+    "unknown": (
+        "Start at the origin, and compare its forward on the two sides: what is cut, what is "
+        "summed over the ranks, and its masks, positions and scales."
+    ),
+}
 BY_STAGE = {
     "setup": {
         "replicas_differ": (
@@ -146,25 +165,8 @@ BY_STAGE = {
             "meant to initialise it, return Setup(own_init=True)."
         ),
     },
-    "loss": {
-        "replicas_differ": (
-            "Ranks with the same data disagree in forward: look for a partial result that is never "
-            "summed, a mean over the local shard, or dropout that is seeded by rank."
-        ),
-        "scaled": (
-            "Usually a sum where a mean is due, or a division made twice: check what the loss, or "
-            "the output that the origin names, is divided by."
-        ),
-        "missing": "It is zero on the ranks: look for a mask, a skipped layer or an empty shard.",
-        "localized": (
-            "Some ranks have the wrong part: check the offset at which each takes its tokens, "
-            "positions or heads."
-        ),
-        "unknown": (
-            "Start at the origin, and compare its forward on the two sides: what is cut, what is "
-            "summed over the ranks, and its masks, positions and scales."
-        ),
-    },
+    "loss": _IN_FORWARD,
+    "forward": _IN_FORWARD,
     "grad": {
         "replicas_differ": (
             "The replicas were not reduced alike: check that sync is on for the last micro-batch, "
@@ -253,8 +255,6 @@ BY_STAGE = {
 """Where a cause has other reasons in one stage than in the rest."""
 
 
-def advice_for(stage: str, cause: str, name: str = "") -> str:
-    if name == "grad_norm" and cause == "scaled":
-        return _CLIPPING
+def advice_for(stage: str, cause: str) -> str:
     known = cause if cause in ADVICE else "unknown"  # a report of a later release may have others
     return BY_STAGE.get(stage, {}).get(known, ADVICE[known])

@@ -18,6 +18,7 @@ from gradparity._wording import some
 _MANY_ELEMENTS = 16
 # A tensor that is nearer than this could fit a pattern by chance, in its last bits.
 _CLEARLY_OFF = 1e-3
+_IN_FORWARD = ("forward", "loss")
 _FORWARD, _BACKWARD, _UNSURE, _LOSS = range(4)
 
 
@@ -78,7 +79,7 @@ def origin_without_ranks(findings: Sequence[Finding], own: Trace, obstacle: str)
 
 def _in_forward(finding: Finding, sides: Sides) -> Start | None:
     # A right loss casts doubt on a wrong output, though a coarse one may well have missed it.
-    wrong = sides.wrong_values(all_doubtful=finding.stage != "loss")
+    wrong = sides.wrong_values(all_doubtful=finding.stage not in _IN_FORWARD)
     site = next((site for site in wrong if site.side == "output"), None)
     if site is None:
         return None
@@ -103,6 +104,8 @@ def _in_forward(finding: Finding, sides: Sides) -> Start | None:
 
 
 def _after_forward(findings: Sequence[Finding], sides: Sides) -> Start:
+    if findings[0].stage == "forward":
+        return _in_loss(findings[0], sides, "what is compiled, and at the wrappers' own casts")
     if findings[0].stage == "loss":
         return _in_loss(findings[0], sides, "the loss function and at how losses are combined")
     for trace in sides.ranks.values():

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -11,9 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from gradparity._compat import in_autograd_task
+from gradparity._events import Loss
 from gradparity._nested import map_tensors, tensors_in
 from gradparity._shards.assemble import same_bits
-from gradparity._shards.names import Names
+from gradparity._shards.compat import own_parameters
+from gradparity._shards.names import Names, join
 from gradparity._shards.shard import Shard, shard_of
 from gradparity._tolerance.distance import measure_whole
 
@@ -56,9 +58,24 @@ class Trace:
         }
 
 
+@dataclass(frozen=True)
+class TracedPass:
+    trace: Trace
+    loss: Loss | None
+
+
+def uncompiled_if(compiles: bool) -> AbstractContextManager[Any]:
+    """Hooks would change what is compiled."""
+    return torch.compiler.set_stance("force_eager") if compiles else nullcontext()
+
+
 @contextmanager
 def tracing(model: nn.Module, names: Names) -> Iterator[Trace]:
-    tracer = _Tracer({id(param): name for name, param in model.named_parameters()})
+    param_names: dict[int, str] = {}
+    for _, prefix, module in names.walk(model):
+        for leaf, param in own_parameters(module).items():
+            param_names.setdefault(id(param), join(prefix, leaf))
+    tracer = _Tracer(param_names)
     with ExitStack() as stack:
         for module, name in _watched(model, names).items():
             # Outermost, so that the user's own hooks count as a part of the module.
@@ -124,7 +141,9 @@ class _Tracer:
             return output
         inside = [site for site in self._graphless if is_within(site.module, name)]
         self._graphless = [site for site in self._graphless if not is_within(site.module, name)]
-        own = [self._param_names.get(id(param), "") for param in module.parameters(recurse=False)]
+        # FSDP2 has put stand-ins in the place of the parameters that were named.
+        params = own_parameters(module).items()
+        own = [self._param_names.get(id(param), join(name, leaf)) for leaf, param in params]
         for site in self._record("output", name, tensors_in(output)):
             self.trace.sources[site] += inside
             self.trace.params[site] += own

@@ -60,7 +60,7 @@ class Confinement:
     variables: Mapping[str, str | None]
 
     def enter(self, private: Sequence[str]) -> None:
-        """Cannot be undone. `private` are further folders that belong to this run alone."""
+        """Cannot be undone. `private` are the launcher's own folders."""
         global _mirror_root
         _mirror_root = self.root
         for name, value in self.variables.items():
@@ -214,7 +214,8 @@ class Guard:
             workspace = self._workspaces[name]
             reply = True
             if isinstance(request, _Join):
-                workspace.private += map(os.path.realpath, request.private)
+                # The reference takes the ranks' tensors from theirs.
+                self._rules.launchers_folders.update(map(os.path.realpath, request.private))
                 reply = seccomp.can_read(request.pid)
             elif isinstance(request, Access):
                 reply = self._allows(workspace, request)

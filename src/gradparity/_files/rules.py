@@ -35,6 +35,7 @@ class Workspace:
 class Rules:
     places: Places
     remove_later: Callable[[str], None]
+    launchers_folders: set[str] = field(default_factory=set)
     _writers: dict[str, set[Workspace]] = field(default_factory=dict)
     """Of each path that a run has made in a folder that is open to new files."""
     _written_names: set[str] = field(default_factory=set)
@@ -88,7 +89,7 @@ class Rules:
     def _is_open_to_all(self, path: str) -> bool:
         if is_in(path, _KERNEL) and not is_within(path, SHARED_MEMORY):
             return True
-        if "__pycache__" in path.split("/"):
+        if "__pycache__" in path.split("/") or is_in(path, self.launchers_folders):
             return True
         return is_in(path, self.places.caches) or is_in(path, self.places.allowed)
 

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from datetime import timedelta
 from functools import cache, partial
 from operator import attrgetter
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -22,6 +23,8 @@ _Flag = tuple[str, Callable[[], Any], Callable[[Any], Any]]
 
 STORAGE_LOADER = ("torch.storage", "_load_from_bytes")
 """The function that a pickled tensor names for its storage, which remembers its GPU."""
+
+_HOOKED_STEP = torch.optim.Optimizer.profile_hook_step(print).__code__  # type: ignore[attr-defined]
 
 _ATTRIBUTES = {
     "backends.cudnn": ("enabled", "benchmark", "deterministic", "allow_tf32"),
@@ -227,3 +230,14 @@ def _read_determinism() -> tuple[bool, bool]:
 
 def _write_determinism(value: tuple[bool, bool]) -> None:
     torch.use_deterministic_algorithms(value[0], warn_only=value[1])
+
+
+def is_hooked_step(function: Any) -> bool:
+    """Whether it is what torch puts around an optimizer class's `step`, at the first instance."""
+    return type(function) is FunctionType and function.__code__ is _HOOKED_STEP
+
+
+def hook_step(step: Callable[..., Any]) -> Callable[..., Any]:
+    hooked: Any = torch.optim.Optimizer.profile_hook_step(step)
+    hooked.hooked = True
+    return hooked  # type: ignore[no-any-return]

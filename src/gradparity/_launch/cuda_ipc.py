@@ -84,7 +84,20 @@ def _free(address: ctypes.c_uint64, device: torch.device) -> None:
 
 def fill(handle: bytes, tensors: Sequence[tuple[int, Tensor]]) -> bool:
     """On a rank: copies contiguous tensors to their offsets. False if it cannot reach the block."""
-    driver, address = _driver(), ctypes.c_uint64()
+    return _copy(handle, tensors, into_block=True)
+
+
+def read(handle: bytes, size: int, device: torch.device) -> Tensor:
+    """In a program's reference: a copy of a block, which the caller is then free to release."""
+    copy = torch.empty(size, dtype=torch.uint8, device=device)
+    if not _copy(handle, [(0, copy)], into_block=False):
+        raise RuntimeError("The reference cannot reach the ranks' tensors by CUDA IPC.")
+    return copy
+
+
+def _copy(handle: bytes, tensors: Sequence[tuple[int, Tensor]], into_block: bool) -> bool:
+    driver = _driver()
+    address = ctypes.c_uint64()
     stream = torch.cuda.current_stream()
     # As a copy to the host would, this waits for the current stream and for no other.
     stream.synchronize()
@@ -92,15 +105,13 @@ def fill(handle: bytes, tensors: Sequence[tuple[int, Tensor]]) -> bool:
     if driver.cuIpcOpenMemHandle_v2(ctypes.byref(address), known, _ALLOW_PEERS):
         return False
     try:
-        return not any(
-            driver.cuMemcpyAsync(
-                ctypes.c_uint64(address.value + offset),
-                ctypes.c_uint64(tensor.data_ptr()),
-                ctypes.c_size_t(tensor.nbytes),
-                ctypes.c_void_p(stream.cuda_stream),
-            )
-            for offset, tensor in tensors
-        )
+        for offset, tensor in tensors:
+            ends = ctypes.c_uint64(address.value + offset), ctypes.c_uint64(tensor.data_ptr())
+            target, source = ends if into_block else reversed(ends)
+            size = ctypes.c_size_t(tensor.nbytes)
+            if driver.cuMemcpyAsync(target, source, size, ctypes.c_void_p(stream.cuda_stream)):
+                return False
+        return True
     finally:
         stream.synchronize()
         driver.cuIpcCloseMemHandle(address)

@@ -8,8 +8,8 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,7 @@ from gradparity._launch.processes import (
 from gradparity._launch.rank import Done, Missed, Ready, Reserve, Reserved, Reusable
 from gradparity._launch.transport import (
     Message,
+    Round,
     open_messages,
     pack,
     to_message,
@@ -65,6 +66,9 @@ _STACK_SECONDS = 2.0
 _DEATHS_SHOWN = 2
 _NAMES_SHOWN = 8
 
+_Block = tuple[torch.Tensor, bytes]
+"""Room on the GPU, and its handle."""
+
 
 @dataclass
 class _Connection:
@@ -76,7 +80,7 @@ class _Connection:
     stdout: Output
     stderr: Output
     blocks: Blocks
-    inbox: deque[tuple[Message, torch.Tensor | None]] = field(default_factory=deque)
+    inbox: deque[tuple[Message, _Block | None]] = field(default_factory=deque)
     """Each message with its block on the GPU."""
     missed: list[str] = field(default_factory=list)
     is_ready: bool = False
@@ -85,7 +89,7 @@ class _Connection:
     failure: Failure | None = None
     death: str | None = None
     reusable: Reusable | None = None
-    _block: torch.Tensor | None = None
+    _block: _Block | None = None
     _reader: threading.Thread = field(init=False)
 
     @classmethod
@@ -116,7 +120,7 @@ class _Connection:
     def has_failed(self) -> bool:
         return self.failure is not None or self.death is not None
 
-    def take(self) -> tuple[Message, torch.Tensor | None]:
+    def take(self) -> tuple[Message, _Block | None]:
         self.tell(None)
         return self.inbox.popleft()
 
@@ -159,8 +163,8 @@ class _Connection:
         if isinstance(reply, Ready):
             self.is_ready = True
         elif isinstance(reply, Reserve):
-            self._block, handle = self.blocks.allocate(reply.size) or (None, None)
-            self.tell(Reserved(handle))
+            self._block = self.blocks.allocate(reply.size)
+            self.tell(Reserved(self._block[1] if self._block else None))
         elif isinstance(reply, Message):
             self.inbox.append((reply, self._block))
             self._block = None
@@ -243,15 +247,29 @@ class LocalRanks:
             )
             self._connections[-1].converse(spec, self._on_news)
 
-    def gather(self) -> list[Any]:
+    def gather(self, is_timed: bool = True) -> list[Any]:
+        __tracebackhide__ = True
+        messages, blocks = self._take(is_timed)
+        tensors = [block[0] if block else None for block in blocks]
+        return [unpack(packed) for packed in open_messages(messages, self._folders.shared, tensors)]
+
+    @contextmanager
+    def forwarding(self) -> Iterator[Round]:
+        """The next round for another process, which must open it before the block ends."""
+        __tracebackhide__ = True
+        messages, blocks = self._take(is_timed=True)
+        handles = [(block[1], len(block[0])) if block else None for block in blocks]
+        yield Round(messages, self._folders.shared, handles)
+
+    def _take(self, is_timed: bool) -> tuple[Sequence[Message], Sequence[_Block | None]]:
         __tracebackhide__ = True
         if not self.are_ahead:
-            self._wait()
+            self._wait(is_timed)
         if silent := [each.rank for each in self._connections if not each.inbox]:
             raise self._error(f"The program on {name_ranks(silent)} returned too early.")
         self._blocks.make_room()
         messages, blocks = zip(*(each.take() for each in self._connections), strict=True)
-        return [unpack(packed) for packed in open_messages(messages, self._folders.shared, blocks)]
+        return messages, blocks
 
     def answer(self, value: object) -> None:
         """For programs that wait in `emit.ask`, whose question was the last to be gathered."""
@@ -292,7 +310,7 @@ class LocalRanks:
             self._kill()  # They can be dying while the caller judges their last messages.
         self._news.set()
 
-    def _wait(self) -> None:
+    def _wait(self, is_timed: bool = True) -> None:
         """Returns when each rank has a message waiting, or has returned."""
         __tracebackhide__ = True
         state, since = None, 0.0
@@ -300,7 +318,7 @@ class LocalRanks:
             # A rank that runs ahead is no sign of life from the one that is awaited.
             if state != (now := [(each.rank, each.is_ready) for each in awaited]):
                 state, since = now, time.monotonic()
-            self._raise_if_stuck(awaited, time.monotonic() - since)
+            self._raise_if_stuck(awaited, time.monotonic() - since if is_timed else 0.0)
             # An exit code follows the end of a channel closely, and brings no news of its own.
             self._news.wait(
                 _EXIT_POLL_SECONDS if any(each.is_cut for each in awaited) else _POLL_SECONDS

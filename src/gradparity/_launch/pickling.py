@@ -24,7 +24,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import cloudpickle
 import torch
 
-from gradparity._launch.compat import STORAGE_LOADER
+from gradparity._launch.compat import STORAGE_LOADER, hook_step, is_hooked_step
 
 # cloudpickle's list of the modules that go by value is global.
 _by_value_lock = threading.RLock()
@@ -67,6 +67,9 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return import_module, (value.__name__,)
         if type(value) is _CACHED_FUNCTION and self._cannot_be_imported(value):
             return _cache, (value.__wrapped__, value.cache_parameters())
+        if is_hooked_step(value) and self._cannot_be_imported(value):
+            # By value it would take along copies of torch's global hooks, and never see new ones.
+            return hook_step, (vars(value)["__wrapped__"],)
         if isinstance(value, type):
             if value in _borrowed and self._returns_classes:
                 return _find_lent, (_borrowed[value],)
@@ -112,7 +115,7 @@ class CodeUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def dumps(value: object, sources: Sources) -> bytes:
+def dumps(value: object, sources: Sources | None = None) -> bytes:
     file = io.BytesIO()
     CodePickler(file, sources).dump(value)
     return file.getvalue()

@@ -10,7 +10,7 @@ from gradparity._launch.processes import (
 )
 
 # DDP and the first use of an optimizer import Dynamo, so nearly every check needs it.
-ALWAYS = (CHILD_MODULE, "gradparity._parity.rank", "torch._dynamo")
+ALWAYS = (CHILD_MODULE, "gradparity._drivers.loop", "torch._dynamo")
 
 # Other packages may read RANK or touch CUDA as they are imported, so each rank imports its own.
 _PACKAGES = frozenset(

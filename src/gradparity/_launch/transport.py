@@ -120,6 +120,19 @@ def open_messages(
     return opened
 
 
+class Round(NamedTuple):
+    """One message of each rank, which the caller passes on unopened to a program's reference."""
+
+    messages: Sequence[Message]
+    shared: Path | None
+    blocks: Sequence[tuple[bytes, int] | None]
+    """The handle and the size of each message's block."""
+
+    def open(self, device: torch.device) -> list[Any]:
+        blocks = [None if block is None else cuda_ipc.read(*block, device) for block in self.blocks]
+        return [unpack(packed) for packed in open_messages(self.messages, self.shared, blocks)]
+
+
 def seal(value: object, *, same_program: bool = False) -> Message:
     """A message with all its tensors inline."""
     return to_message(pack(value, same_program=same_program))

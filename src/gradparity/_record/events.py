@@ -86,3 +86,13 @@ class Recorded:
     """What could not be recorded on this version of torch. Each comes once."""
     watched: bool = True
     """Whether `issued` has been complete so far. If not, it shows nothing about the ranks."""
+
+    def followed_by(self, later: Recorded) -> Recorded:
+        return Recorded(
+            sharding=self.sharding + later.sharding,
+            collectives=self.collectives + later.collectives,
+            memory=self.memory + later.memory,
+            issued=self.issued + later.issued,
+            notes=self.notes + later.notes,
+            watched=self.watched and later.watched,
+        )

@@ -82,3 +82,14 @@ def _is_users(filename: str) -> bool:
 
 def _is_informative(filename: str) -> bool:
     return filename.startswith(frames.TORCH_FOLDER) and not frames.is_plumbing(filename)
+
+
+def script_line() -> str:
+    """The innermost line of the user's own code. For a Trainer, that is where it was started."""
+    for frame in _outwards(sys._getframe(1)):
+        filename = frame.f_code.co_filename
+        if filename.startswith(_LAUNCHER_FOLDER):
+            break
+        if _is_users(filename) and "-packages" not in filename:
+            return _format(frame)
+    return source_line()

@@ -62,7 +62,7 @@ def _failure_rows(report: Report) -> list[Row]:
         rows.append(("others", _others(others)))
     if report.origin is not None:
         rows.append(("origin", report.origin.detail))
-    rows.append(("try", advice_for(first.stage, first.cause, first.name)))
+    rows.append(("try", advice_for(first.stage, first.cause)))
     return rows
 
 

@@ -87,6 +87,15 @@ def is_fsdp_unit(module: nn.Module) -> bool:
     return any(is_instance(module, "torch.distributed.fsdp", kind) for kind in kinds)
 
 
+def is_fsdp2_module(module: nn.Module) -> bool:
+    """Unlike the other wrappers, it is the user's own module with a class that was swapped."""
+    return is_instance(module, "torch.distributed.fsdp", "FSDPModule")
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
 def input_dtype(module: nn.Module, is_root: bool) -> torch.dtype | None:
     """The dtype to which FSDP casts the floating inputs of this unit, if it does."""
     unit: Any = module

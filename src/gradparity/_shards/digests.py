@@ -36,6 +36,13 @@ def digest(*tensors: Tensor) -> str:
     return _digest([Content.of(tensor.cpu()) for tensor in tensors])
 
 
+def row_digests(tensor: Tensor) -> list[bytes]:
+    """One for each entry along the first dimension."""
+    data = memoryview(bytes_of(tensor.cpu().contiguous())).cast("B")
+    size = len(data) // len(tensor)
+    return [hashlib.sha256(data[at : at + size]).digest() for at in range(0, len(data), size)]
+
+
 def start_digests(tensors: Sequence[Sequence[Content]]) -> list[str | Future[str]]:
     """For each entry, the `digest` of its replicas, or "" if it has none.
 

@@ -47,6 +47,10 @@ class Names:
             self._known.setdefault(id(module), (ref(module), []))[1].append(name)
             self._plain_paths.add(name)
 
+    def pin(self, module: nn.Module, name: str) -> None:
+        """Gives a module this name, and its parts the names below that."""
+        self._known[id(module)] = ref(module), [name]
+
     def adopt(self, wrapped: nn.Module, rename: Callable[[str], str] | None = None) -> None:
         """Learns the wrapped model."""
         self._rename = rename

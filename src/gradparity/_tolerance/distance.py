@@ -1,7 +1,7 @@
 """How far one tensor is from another: in all, along a factor, and in each row and column."""
 
 import math
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import TypeVar
@@ -285,6 +285,29 @@ def gap(
     if not error:
         return 0.0
     return error / size if size and math.isfinite(error + size) else math.inf
+
+
+def common_factor(actual: Mapping[K, Tensor], base: Mapping[K, Tensor]) -> tuple[float, float]:
+    """The best `actual ≈ factor × base` over all tensors, and the share of `actual` left over."""
+    keys = list(actual.keys() | base.keys())
+    left = folded_together(actual, base, keys)
+    right = folded_together(base, actual, keys)
+    if not right.any():
+        return 1.0, float(left.any())
+    factor = float(left @ right / (right @ right))
+    return factor, float((left - factor * right).norm() / (left.norm() or 1.0))
+
+
+def folded_together(
+    tensors: Mapping[K, Tensor], like: Mapping[K, Tensor], keys: Sequence[K]
+) -> Tensor:
+    """The fingerprints of `keys` as one vector. A tensor that only `like` has counts as zero."""
+    present = fingerprints(
+        (key, tensors[key] if key in tensors else torch.zeros_like(like[key])) for key in keys
+    )
+    return torch.cat(
+        [torch.zeros(0, dtype=torch.float64, device="cpu"), *map(present.__getitem__, keys)]
+    )
 
 
 def is_finite(tensor: Tensor) -> bool:

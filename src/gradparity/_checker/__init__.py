@@ -1,0 +1,1 @@
+"""Passes, fails or excuses what the ranks did. Read `step.py` first."""

@@ -1,0 +1,78 @@
+"""What weights and optimizer state in few bits do to an update, on both sides or on one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from gradparity._checker.scorecard import Scorecard
+from gradparity._events import OptimizerView
+from gradparity._findings import Finding
+from gradparity._shards.compat import is_quantized, plain_data
+from gradparity._tolerance.noise import Tensors
+from gradparity._tolerance.optimizers import Settings, States
+
+# These keep neither a master copy nor what rounding has left over. Another optimizer may.
+_FORGETFUL = ("torch.optim.", "torchao.optim.adam.")
+_MOSTLY = 0.75
+
+
+@dataclass
+class RoundedAway:
+    """Finds weights in half precision that hardly train, which both sides would agree on."""
+
+    least_share: float | None = None
+    """Of the elements with a gradient that an update left as they were, in the liveliest step."""
+
+    def count(
+        self, params: Mapping[str, Tensor], before: Tensors, settings: Mapping[str, Settings]
+    ) -> None:
+        """After a step of the reference that drew no random numbers."""
+        if self.least_share is not None and self.least_share <= _MOSTLY:
+            return
+        pushed = unmoved = 0
+        for name, own in settings.items():
+            param = params[name]
+            if param.grad is None or not own.values.get("lr"):
+                continue
+            has_gradient = plain_data(param.grad) != 0
+            pushed += int(has_gradient.sum())
+            is_half = param.dtype in (torch.bfloat16, torch.float16)
+            if is_half and own.classes[0].startswith(_FORGETFUL):
+                values = plain_data(param)
+                unmoved += int((has_gradient & (values == before[name].to(values))).sum())
+        if pushed:
+            self.least_share = min(unmoved / pushed, self.least_share or 1.0)
+
+    def remark(self, card: Scorecard) -> None:
+        if self.least_share is not None and self.least_share > _MOSTLY:
+            card.caveat(
+                "blunt_update",
+                f"At every step, {self.least_share:.0%} or more of the weights' elements lost "
+                "their whole update to rounding, in the plain model too. Keep fp32 master weights, "
+                "round stochastically, or check at a higher learning rate.",
+            )
+
+
+def with_quantized_state_explained(
+    findings: Sequence[Finding], views: Sequence[OptimizerView], states: States
+) -> list[Finding]:
+    """The first update uses no stored state. Later ones show that the two sides store it apart."""
+
+    def explained(finding: Finding) -> Finding:
+        own = states.get(finding.name, {}).values()
+        expected = any(isinstance(value, Tensor) and is_quantized(value) for value in own)
+        ranks = [view.state[finding.name] for view in views if finding.name in view.state]
+        if any(summary.is_quantized != expected for summary in ranks):
+            side = "in the reference" if expected else "on the ranks"
+            how = f"its optimizer state is quantized {side} only"
+            how += ", as when a shard is too small or no multiple of the block size" * expected
+        elif expected and any(summary.cuts_blocks for summary in ranks):
+            how = "its optimizer state is quantized in other blocks, since the shards cut its rows"
+        else:
+            return finding
+        remedy = "to accept that in 8 bits, declare Precision(optimizer=torch.float8_e4m3fn)"
+        return replace(finding, cause="precision", factor=None, detail=f"{how}; {remedy}")
+
+    return [explained(f) if f.step and f.cause in ("unknown", "localized") else f for f in findings]

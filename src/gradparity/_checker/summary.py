@@ -1,0 +1,73 @@
+"""Says what a check was of, and what it did not exercise."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from gradparity._checker.plan import Check
+from gradparity._events import SetupDone
+from gradparity._reference.recipe import Recipe
+from gradparity._shards.shard import size_of
+from gradparity._wording import name_dtype
+
+
+def describe_check(check: Check, recipe: Recipe, events: Sequence[SetupDone]) -> dict[str, str]:
+    """What the ranks really have: a framework may fall back to another wrapper unasked."""
+    overrides, plain = check.overrides, check.reference.plain
+    wrappers = sorted({name for event in events for name in event.wrappers})
+    sharded = {
+        plain.first_names.get(name, name)
+        for event in events
+        for name, shard in event.params.items()
+        if size_of(shard) < math.prod(shard.shape)
+    }
+    parameters = f"{len(sharded)} of {len(plain.params)} sharded"
+    if check.plan.options.init == "same" and not overrides.own_init:
+        parameters += ", equal on all ranks before the wrapper ran"
+    loss_fn = recipe.loss_fn
+    loss = "the output's loss, or a projection of it" if loss_fn is None else _name_of(loss_fn)
+    if overrides.loss_fn or overrides.forward_backward:
+        loss += ", against the ranks' own"
+    return {
+        "wrapper": " and ".join(wrappers)
+        or ("tensor shards alone" if sharded else "none of torch's"),
+        "parameters": parameters,
+        "loss": loss,
+        "reference": _describe_reference(check),
+    }
+
+
+def note_what_was_not_exercised(check: Check, recipe: Recipe) -> None:
+    card, reference = check.card, check.reference
+    trained = [name for name, param in reference.plain.params.items() if param.requires_grad]
+    card.note(
+        "Not exercised: these parameters never had a gradient other than zero: {}.",
+        (name for name in trained if name not in card.had_gradient),
+    )
+    if recipe.after_backward is not None and "after_backward" not in card.active_hooks:
+        card.note(
+            "Not exercised: after_backward never changed a gradient. If it clips, it never "
+            "clipped: lower the threshold."
+        )
+    if recipe.after_step is not None and "after_step" not in card.active_hooks:
+        card.note("Not exercised: after_step never changed a parameter.")
+
+
+def _describe_reference(check: Check) -> str:
+    kind, precision = check.plan.reference, check.plan.precision
+    parts = [f"wrapped by {_name_of(kind.wrapper)}"] if kind.wrapper else []
+    dtypes = {
+        "computing in": kind.param_dtype,
+        "reducing in": kind.reduce_dtype,
+        "against ranks that compute in": precision.compute,
+    }
+    parts += [f"{words} {name_dtype(dtype)}" for words, dtype in dtypes.items() if dtype]
+    return ", ".join(parts)
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    if isinstance(function, partial):
+        return _name_of(function.func)
+    name: str = getattr(function, "__name__", type(function).__name__)
+    return "a lambda" if name == "<lambda>" else name

@@ -1,0 +1,276 @@
+"""The places where the watcher stands inside torch.
+
+Nothing here is undone: a process that is watched runs one program, and is then killed.
+"""
+
+import multiprocessing
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler, OptState
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from gradparity._compat import Function, require, uncompiled
+from gradparity._nested import map_tensors
+
+Around = Callable[[nn.Module, Any, Any, Any], Any]
+"""`around(module, args, kwargs, function)`, which calls `function(module, *args, **kwargs)`."""
+Clip = Callable[[list[Tensor]], object]
+"""Clips the gradients of these parameters as the program did."""
+AroundClipping = Callable[[list[Tensor], Clip, Callable[[], Any]], Any]
+"""`around(parameters, clip, do_it)`."""
+
+_OWN_PACKAGE = __name__.partition(".")[0]
+
+
+@dataclass
+class ModuleCalls:
+    """Sends each outermost call of a module to `around`.
+
+    The hook takes itself out for the length of that call. So inner modules cost nothing, and
+    `torch.compile` traces and guards on torch as it is.
+    """
+
+    is_watched: Callable[[], bool]
+    around: Around
+
+    def install(self) -> None:
+        self._original = original = nn.Module.__call__
+
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or not self.is_watched():
+                return original(module, *args, **kwargs)
+            return self.as_outermost(module, args, kwargs, original)
+
+        never_a_frame(ModuleCalls.as_outermost)
+        _set_module_call(never_a_frame(call))
+
+    def as_outermost(self, module: nn.Module, args: Any, kwargs: Any, function: Any) -> Any:
+        with self.taken_out():
+            return self.around(module, args, kwargs, function)
+
+    @contextmanager
+    def taken_out(self) -> Iterator[None]:
+        present = nn.Module.__call__
+        _set_module_call(self._original)
+        try:
+            yield
+        finally:
+            _set_module_call(present)
+
+    @contextmanager
+    def put_in(self, hook: Any) -> Iterator[None]:
+        with self.taken_out():
+            _set_module_call(hook)
+            yield
+
+
+def _set_module_call(function: Any) -> None:
+    nn.Module.__call__ = function  # type: ignore[method-assign]
+
+
+def never_a_frame(function: Function) -> Function:
+    """Dynamo does not compile it by itself, and yet breaks no graph where it traces into it."""
+    vars(uncompiled(function, callees=False)).pop("_torchdynamo_disable", None)
+    return function
+
+
+def around_lightnings_step(calls: ModuleCalls) -> None:
+    """On several ranks Lightning calls the whole module with the batch, and on one only its parts.
+
+    Its training step is the same on both, so that counts as the call. A manual one holds whole
+    updates, so there the calls inside it count.
+    """
+
+    def wrapper(training_step: Any) -> Any:
+        def watched(strategy: Any, *args: Any, **kwargs: Any) -> Any:
+            def step(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+                with ExitStack() as stack:
+                    if threading.current_thread() is not threading.main_thread():
+                        # A replay must not add to the metrics of the program.
+                        stack.enter_context(_shadowing(module, "log", lambda *a, **k: None))
+                    return training_step(strategy, *args, **kwargs)
+
+            module = strategy.lightning_module
+            if module.automatic_optimization:
+                return calls.as_outermost(module, args, kwargs, step)
+            inside = calls.put_in(nn.Module.__call__)(module.training_step)
+            with calls.taken_out(), _shadowing(module, "training_step", inside):
+                return step(module, *args, **kwargs)
+
+        return watched
+
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        if strategy := getattr(sys.modules.get(f"{package}.strategies"), "Strategy", None):
+            wrap(strategy, "training_step", wrapper)
+
+
+@contextmanager
+def _shadowing(module: nn.Module, name: str, method: Any) -> Iterator[None]:
+    before = vars(module).get(name)
+    vars(module)[name] = method
+    try:
+        yield
+    finally:
+        del vars(module)[name]
+        if before is not None:
+            vars(module)[name] = before
+
+
+def around_optimizer_steps(before: Callable[..., Any], after: Callable[..., Any]) -> None:
+    """Hooks every optimizer, inside the program's own hooks, which may change what it sees."""
+
+    @uncompiled
+    def add_hooks(optimizer: Any, *arguments: Any) -> None:
+        for hooks, hook, is_last in (
+            (optimizer._optimizer_step_pre_hooks, before, True),
+            (optimizer._optimizer_step_post_hooks, after, False),
+        ):
+            hooks[_OWN_PACKAGE] = hook
+            hooks.move_to_end(_OWN_PACKAGE, last=is_last)
+
+    register_optimizer_step_pre_hook(add_hooks)
+
+
+def wrap(owner: Any, name: str, wrapper: Callable[[Any], Any]) -> None:
+    setattr(owner, name, wrapper(require(owner, name)))
+
+
+def replace_everywhere(replacements: Mapping[Any, Any]) -> None:
+    """Also where a module has taken a function by `from ... import`, under any name."""
+    by_id = {id(original): new for original, new in replacements.items()}
+    for name, module in sys.modules.copy().items():
+        is_torchs = name.partition(".")[0] == "torch"
+        if (is_torchs and not name.startswith("torch.nn")) or name.startswith(_OWN_PACKAGE):
+            continue
+        namespace = getattr(module, "__dict__", {})
+        if not by_id.keys().isdisjoint(map(id, namespace.values())):
+            namespace.update({k: by_id[id(v)] for k, v in namespace.items() if id(v) in by_id})
+
+
+def clipping_replacements(around: AroundClipping) -> dict[Any, Any]:
+    """For `clip_grad_value_`, and for the two public helpers behind `clip_grad_norm_`."""
+    clip_norm = nn.utils.clip_grad_norm_
+    clip_value = nn.utils.clip_grad_value_
+    total_norm = require(nn.utils, "clip_grad._get_total_norm")
+    clip_with_norm = require(nn.utils, "clip_grad._clip_grads_with_norm_")
+    norm_types = [2.0]
+
+    @uncompiled
+    def get_total_norm(tensors: Any, norm_type: float = 2.0, *args: Any, **kwargs: Any) -> Any:
+        norm_types[0] = norm_type
+        return total_norm(tensors, norm_type, *args, **kwargs)
+
+    @uncompiled
+    def clip_grads_with_norm_(parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Any:
+        listed = _listed(parameters)
+        clip = partial(clip_norm, max_norm=max_norm, norm_type=norm_types[0])
+        return around(listed, clip, lambda: clip_with_norm(listed, max_norm, *args, **kwargs))
+
+    @uncompiled
+    def clip_grad_value_(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        def clip(listed: list[Tensor]) -> None:
+            clip_value(listed, *args, **kwargs)
+
+        listed = _listed(parameters)
+        return around(listed, clip, lambda: clip(listed))
+
+    return {
+        total_norm: get_total_norm,
+        clip_with_norm: clip_grads_with_norm_,
+        clip_value: clip_grad_value_,
+    }
+
+
+def _listed(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
+    return [parameters] if isinstance(parameters, Tensor) else list(parameters)
+
+
+def around_fsdp1_clipping(around: AroundClipping) -> bool:
+    """Whether FSDP1, which clips by itself, has been imported."""
+    fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", None)
+    if fsdp is None:
+        return False
+    original = fsdp.clip_grad_norm_
+
+    def clip_grad_norm_(model: nn.Module, max_norm: float, norm_type: float = 2.0) -> Any:
+        clip = partial(nn.utils.clip_grad_norm_, max_norm=max_norm, norm_type=norm_type)
+        return around(list(model.parameters()), clip, lambda: original(model, max_norm, norm_type))
+
+    fsdp.clip_grad_norm_ = clip_grad_norm_
+    return True
+
+
+def has_scaled(scaler: GradScaler) -> bool:
+    return scaler.is_enabled() and scaler._scale is not None
+
+
+def overflow_flags(scaler: GradScaler, optimizer: Any) -> list[Tensor] | None:
+    """Those by which it will skip the update. `None` until it has unscaled these gradients."""
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    if state is None or state["stage"] is OptState.READY:
+        return None
+    return list(state["found_inf_per_device"].values())
+
+
+def after_buffer_broadcast(notify: Callable[[], None]) -> None:
+    def wrapper(broadcast: Any) -> Any:
+        @uncompiled
+        def watched(ddp: Any) -> None:
+            broadcast(ddp)
+            notify()
+
+        return watched
+
+    wrap(DistributedDataParallel, "_sync_buffers", wrapper)
+
+
+def make_ddp_inert() -> None:
+    """On one process it has nothing to reduce, and its reducer would count our replays."""
+
+    def forward(ddp: Any, *args: Any, **kwargs: Any) -> Any:
+        if ddp.device_ids:
+            device = torch.device(ddp.device_type, ddp.device_ids[0])
+            args, kwargs = map_tensors(lambda tensor: tensor.to(device), (args, kwargs))
+        return ddp.module(*args, **kwargs)
+
+    DistributedDataParallel.forward = never_a_frame(forward)  # type: ignore[method-assign, assignment]
+
+
+def is_transforming() -> bool:
+    """Whether a call is only traced, mapped or measured."""
+    return (
+        torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+        or torch.fx._symbolic_trace._is_fx_tracing_flag
+    )
+
+
+def holder_of(tensors: Mapping[str, Tensor]) -> nn.Module:
+    """A module with these as its parameters, whatever their type and their names."""
+    holder = nn.Module()
+    holder._parameters.update(tensors)  # type: ignore[arg-type]
+    return holder
+
+
+def tcp_store(port: int, listening_socket: int) -> Any:
+    """A server on a socket that is bound already. Left to itself, it listens on every interface."""
+    return torch.distributed.TCPStore(  # type: ignore[attr-defined]
+        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listening_socket
+    )
+
+
+def fork_workers_by_default() -> None:
+    """Python 3.14's default imports `__main__` anew, but a rank has only been sent parts of it."""
+    context: Any = multiprocessing.context._default_context
+    if context._default_context.get_start_method() == "forkserver":
+        context._default_context = multiprocessing.get_context("fork")

@@ -1,0 +1,319 @@
+"""The program on one process, made to follow the ranks.
+
+A new model gets the ranks' first values. Each call returns the ranks' outputs, so that the
+program's own loss code goes on from those. Before each update it gives the checker its turn.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NoReturn, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from gradparity._drivers import compat
+from gradparity._drivers.calls import Arguments
+from gradparity._drivers.gradients import Read
+from gradparity._drivers.models import Changes, copied
+from gradparity._drivers.turns import Turns
+from gradparity._drivers.watcher import Watcher
+from gradparity._events import Call, Ended, ModelKey, Naming
+from gradparity._launch.isolation import keeping_generators
+from gradparity._reference.calls import OwnCall, Setting
+from gradparity._reference.compat import drop_gathered_weights, keeping_versions
+from gradparity._reference.following import Link, RankCall, Rows, first_replica, is_same_input
+from gradparity._reference.found import OwnUpdate, Stop
+from gradparity._reference.wrapped import read_attributes, whole, whole_view, write_attributes
+from gradparity._shards.assemble import FirstReplicas
+from gradparity._shards.compat import is_quantized, local_part, plain_data
+from gradparity._shards.quantized import write_quantized
+from gradparity._shards.reader import Slot
+from gradparity._tolerance.distance import common_factor, gap
+from gradparity._tolerance.noise import Tensors
+
+# Outputs that differ by more than this share came from other masks or other statistics.
+_OTHER_OUTPUT = 0.03
+_PROPORTIONAL = 0.01
+
+
+@dataclass(frozen=True)
+class Lead:
+    """What the ranks did in the update that the program is about to make."""
+
+    namings: Mapping[ModelKey, Naming]
+    values: Tensors
+    """Their weights and buffers when its pass began."""
+    calls: Sequence[Sequence[RankCall]]
+
+
+class Leader(Protocol):
+    def lead(self) -> Lead | None:
+        """`None` if the ranks' program has ended."""
+
+    def refuse(self, reason: str) -> NoReturn: ...
+
+
+class Follower(Watcher):
+    def __init__(self, device: torch.device, leader: Leader, turns: Turns) -> None:
+        super().__init__(device)
+        self._leader = leader
+        self._turns = turns
+        self._lead: Lead | None = None
+        self._rows = Rows([])
+        self._own: dict[int, OwnCall] = {}
+        self._followed: set[str] = set()
+        """The tensors that have had the ranks' values at an update."""
+        self._loaded: set[str] = set()
+        self._misfits: set[str] = set()
+        self._after_calls = Changes()
+
+    # In the checker's thread.
+
+    def run_update(self, grads: Tensors, skipped: bool) -> None:
+        self._turns.to_program((grads, skipped))
+
+    def run_on(self) -> Stop:
+        stop: Stop = self._turns.to_program(None)
+        return stop
+
+    # In the program's thread.
+
+    def install(self) -> None:
+        super().install()
+        compat.make_ddp_inert()
+
+    def refuse(self, reason: str) -> NoReturn:
+        self._leader.refuse(reason)
+
+    def take_in_models(self, begins: bool) -> None:
+        self._lead = self._leader.lead()
+        if self._lead is None:
+            return
+        self.models.namings.update(self._lead.namings)
+        self.models.apply_namings()
+        if begins:
+            self._rows = Rows.of(self._lead.calls, self.step)
+            self._loaded = set(self._followed)
+        self._load_first_values(self._lead.values)
+
+    def enter_call(self, call: Call, module: nn.Module, arguments: Arguments, function: Any) -> Any:
+        as_read = replace(call, inputs=dict(call.inputs))
+        link = self._link(call)
+        handed = {}
+        is_handed = False
+        for place, tensor in call.batch().items() if link is not None else ():
+            assert link is not None
+            theirs = link.join(tensor, lambda source: source.call.inputs.get(place))  # noqa: B023
+            if theirs is not None and not torch.equal(theirs, tensor):
+                is_handed |= not is_same_input(tensor, theirs)
+                call.inputs[place] = theirs
+                handed[place] = arguments.tensors[place].clone()
+                plain_data(handed[place]).copy_(theirs)
+        self._own[call.number] = OwnCall(
+            call=call,
+            as_read=as_read,
+            function=partial(function, module),
+            arguments=arguments.structure,
+            setting=Setting.read(self.device),
+            attributes=read_attributes(module.modules()),
+            link=link,
+            is_handed=is_handed,
+        )
+        return handed
+
+    def follow_output(self, call: Call, place: str, values: Tensor) -> Tensor | None:
+        own = self._own[call.number]
+        if own.link is None:
+            return None
+        joined = own.link.join(values, lambda source: first_replica(source.outputs, place))
+        if joined is not None:
+            own.followed[place] = joined
+        return joined
+
+    def follow_input_grad(self, call: Call, place: str, grad: Tensor) -> Tensor | None:
+        """Through its own masks, the call would pass other gradients to the calls before it."""
+        own = self._own.get(call.number)
+        if own is None or own.link is None or self._lead is None:
+            return None
+        outputs = {
+            name: values for name, values in whole(call.outputs).items() if name in own.followed
+        }
+        if not call.drew_numbers and gap(own.followed, outputs) < _OTHER_OUTPUT:
+            return None
+        present = {each.key: each for calls in self._lead.calls for each in calls}
+
+        def joined(tensor: Tensor, read: Callable[[RankCall], Tensor | None]) -> Tensor | None:
+            assert own.link is not None
+            return own.link.join(
+                tensor, lambda source: read(present[source.key]) if source.key in present else None
+            )
+
+        asked = whole(call.output_grads)
+        theirs = {}
+        for name, tensor in asked.items():
+            found = joined(tensor, lambda each: first_replica(each.output_grads, name))  # noqa: B023
+            if found is None:
+                own.passes_own_masks = True
+                return None
+            theirs[name] = found
+        factor, residual = common_factor(asked, theirs)
+        passed = joined(grad, lambda each: first_replica(each.input_grads, place))
+        if passed is None:
+            own.passes_own_masks = True
+            return None
+        # Where the program asks this call for something else, that must show further back too.
+        return passed.mul_(factor) if residual < _PROPORTIONAL else None
+
+    def after_call(self) -> None:
+        self._after_calls.take(self.models.buffers())
+
+    def before_update(self, optimizer: Any, grads: Read, calls: list[Call]) -> None:
+        slots = self.models.slots()
+        buffers = self.models.buffers()
+        written = self._after_calls.find(buffers) if self.window.calls else []
+        own = OwnUpdate(
+            model=self.models.collection,
+            names=self.models.names,
+            read_slots=self.models.slots,
+            optimizer=optimizer,
+            optimizers=len(self.optimizers()),
+            facts=self.models.facts(optimizer),
+            known=self.models.keys(),
+            trained=self.models.trained_by(optimizer),
+            misfits=self._misfits,
+            calls=[self._own[call.number] for call in calls if call.number in self._own],
+            rank_calls=self._lead.calls if self._lead else (),
+            judged=list(grads.raw),
+            grads={n: t.clone() if slots[n].flat else t for n, t in whole(grads.raw).items()},
+            grad_scale=self.gradients.loss_scale(),
+            overflowed=grads.overflowed,
+            clippings=grads.clippings,
+            loss=self.loss(),
+            drew_in_loop=self.window.drew_in_loop,
+            written_weights=whole(self.weights.take(self.models.weights())),
+            written_buffers=whole({name: copied(buffers[name]) for name in written}),
+        )
+        stop = Stop(own, self._changed_between_updates())
+        self._followed.update(self._loaded)
+        judged = own.judged
+        del own, grads
+        final, skipped = self._checkers_turn(stop, overwritten=judged)
+        self._load_gradients(optimizer, {name: slots[name] for name in judged}, final, skipped)
+
+    def after_update(self, optimizer: Any) -> None:
+        self._checkers_turn(None)
+        self.take_changes()
+        # A graph outlives at most one update of each other optimizer.
+        oldest = self.step + 2 - len(self.optimizers())
+        self._own = {number: own for number, own in self._own.items() if own.call.step >= oldest}
+        self._lead = None
+
+    def end(self, ended: Ended) -> None:
+        self.note_changes()
+        self._checkers_turn(Stop(ended, self._changed_between_updates()))
+
+    def _changed_between_updates(self) -> Tensors:
+        changed = self.window.changed.items()
+        return whole({n: shard for n, shard in changed if n in self._followed})
+
+    def _link(self, call: Call) -> Link | None:
+        """A criterion's labels tell too little of their rows, so those go as the model's went."""
+        earlier = [self._own[n] for n in self.window.calls if n in self._own]
+        if not call.is_model:
+            return self._rows.deal(call) if any(own.is_handed for own in earlier) else None
+        if (link := self._rows.find(call)) is not None:
+            return link
+        alike = [own for own in earlier if own.call.module == call.module and own.call.has_graph]
+        is_dry_run = len(alike) < self._rows.dry_runs(call)
+        return self._rows.deal(call) if call.has_graph and not is_dry_run else None
+
+    def _load_first_values(self, values: Tensors) -> None:
+        slots = self.models.slots()
+        state = self.models.weights() | self.models.buffers()
+        for name in [name for name in state if name in values and name not in self._loaded]:
+            self._loaded.add(name)
+            value = values[name]
+            target = whole_view(state[name])
+            if target is None or value.shape != state[name].shape:
+                self._misfits.update([name] if name in slots else [])
+            elif name in slots and is_quantized(slots[name].trained):
+                shards = values.shards(name) if isinstance(values, FirstReplicas) else []
+                write_quantized(local_part(slots[name].trained.detach()), value, shards)
+            else:
+                target.data.copy_(value)
+
+    def _checkers_turn(self, news: Stop | None, overwritten: Collection[str] = ()) -> Any:
+        """The checker's replays leave no trace in the program, but for the ranks' values."""
+        collection = self.models.collection
+        slots = self.models.slots()
+        tensors = [*(slot.trained for slot in slots.values()), *collection.buffers()]
+        attributes = read_attributes(collection.modules())
+        # The record of the update holds these, and lets go of them as soon as it can.
+        box = [news]
+        del news
+        with (
+            keeping_generators(self.device),
+            keeping_versions([*tensors, *map(local_part, tensors)]),
+            self.module_calls.taken_out(),
+            _gradients_aside(slots, overwritten),
+        ):
+            self.is_checkers_turn = True
+            reply = self._turns.to_checker(box.pop())
+            self.is_checkers_turn = False
+        write_attributes(attributes)
+        drop_gathered_weights(collection)
+        return reply
+
+    def _load_gradients(
+        self, optimizer: Any, slots: Mapping[str, Slot], grads: Tensors, skipped: bool
+    ) -> None:
+        scales = self.gradients.scales(slots)
+        for name, slot in slots.items():
+            param = slot.trained
+            if name in grads and slot.flat is None:
+                param.grad = _as_gradient_of(param, grads[name], scales[name])
+            elif name in grads and (view := whole_view(slot.grad())) is not None:
+                view.copy_(grads[name] * scales[name])
+        if self.gradients.scaler is None:
+            return
+        # The scaler decides by its flags if it has unscaled already, and else by the gradients.
+        for flag in compat.overflow_flags(self.gradients.scaler, optimizer) or ():
+            flag.fill_(skipped)
+        for slot in slots.values() if skipped else ():
+            if (grad := slot.grad().data) is not None:
+                grad.fill_(torch.inf)
+
+
+def _as_gradient_of(param: Any, grad: Tensor, scale: float) -> Tensor:
+    grad = grad * scale if scale != 1 else grad
+    if local_part(param) is param:
+        return grad
+    placed = torch.empty_like(param.detach())
+    plain_data(placed).copy_(grad)
+    return placed
+
+
+@contextmanager
+def _gradients_aside(slots: Mapping[str, Slot], overwritten: Collection[str]) -> Iterator[None]:
+    """FSDP1 keeps its gradients in one flat tensor, so those are zeroed where they are."""
+    saved = {}
+    for name, slot in slots.items():
+        if slot.flat is None:
+            grad, slot.trained.grad = slot.trained.grad, None
+        elif (view := slot.grad().data) is not None:
+            grad = view.clone()
+            view.zero_()
+        else:
+            grad = None
+        saved[name] = None if name in overwritten else grad
+    grad = None
+    yield
+    for name, slot in slots.items():
+        if slot.flat is None:
+            slot.trained.grad = saved[name]
+        elif (view := slot.grad().data) is not None and (kept := saved[name]) is not None:
+            view.copy_(kept)

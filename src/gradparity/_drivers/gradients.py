@@ -1,0 +1,122 @@
+"""Reads a program's gradients as they were before it clipped them, and without a loss scale."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradparity._drivers import compat
+from gradparity._drivers.models import copied, parameters_of
+from gradparity._reference.found import Clipping
+from gradparity._shards.reader import Slot
+from gradparity._shards.shard import Shard
+from gradparity._tolerance.distance import not_finite
+
+_SAMPLED_ELEMENTS = 64
+
+
+@dataclass(frozen=True)
+class Read:
+    """The gradients of one update."""
+
+    raw: dict[str, Shard]
+    final: dict[str, Shard] | None
+    """`None` if they were not clipped."""
+    clippings: list[Clipping]
+    overflowed: bool
+
+
+@dataclass
+class Gradients:
+    """Clipping hides a wrong factor, which is the commonest fault of all."""
+
+    optimizers: Callable[[], Iterable[Any]]
+    scalers: list[Any] = field(default_factory=list)
+    _raw: dict[str, Shard] = field(default_factory=dict)
+    _clippings: list[Clipping] = field(default_factory=list)
+    _clipped_samples: Tensor | None = None
+
+    @property
+    def scaler(self) -> Any:
+        """The latest that has scaled a loss."""
+        return next(filter(compat.has_scaled, reversed(self.scalers)), None)
+
+    def loss_scale(self) -> float:
+        return 1.0 if self.scaler is None else float(self.scaler.get_scale())
+
+    def forget_clipping(self) -> None:
+        self._raw = {}
+        self._clippings = []
+
+    def around_clipping(
+        self, slots: Mapping[str, Slot], clip: compat.Clip, do_it: Callable[[], Any]
+    ) -> Any:
+        scales = self.scales(slots)
+        for name, slot in slots.items():
+            if name not in self._raw:
+                self._raw[name] = _unscaled(copied(slot.grad()), scales[name])
+        self._clippings.append(Clipping(list(slots), clip, max(scales.values(), default=1.0)))
+        outcome = do_it()
+        self._clipped_samples = self._samples(slots)
+        return outcome
+
+    def read(self, slots: Mapping[str, Slot], held: Iterable[str], is_scaled: bool) -> Read:
+        """Those that the optimizer holds, and any whose norm was taken together with them."""
+        clippings = [each for each in self._clippings if not set(each.names).isdisjoint(held)]
+        # What the program does by hand after clipping cannot be done again on other gradients.
+        if clippings and not self._is_as_clipped(slots):
+            clippings = []
+        wanted = {*held, *(name for each in clippings for name in each.names)}
+        slots = {name: slot for name, slot in slots.items() if name in wanted}
+        scales = self.scales(slots)
+        final = {name: _unscaled(slot.grad(), scales[name]) for name, slot in slots.items()}
+        overflowed = False
+        if is_scaled:
+            values = {name: final[name].data for name in held}
+            overflowed = bool(not_finite({n: t for n, t in values.items() if t is not None}))
+        if not clippings:
+            return Read(final, None, [], overflowed)
+        raw = {name: self._raw.pop(name, shard) for name, shard in final.items()}
+        self._clippings = [each for each in self._clippings if each not in clippings]
+        self._clipped_samples = None
+        return Read(raw, final, clippings, overflowed)
+
+    def scales(self, slots: Mapping[str, Slot]) -> dict[str, float]:
+        """The factor that each gradient carries right now."""
+        scale = self.loss_scale()
+        unscaled = {
+            id(param)
+            for optimizer in (self.optimizers() if self.scaler is not None else ())
+            if compat.overflow_flags(self.scaler, optimizer) is not None
+            for param in parameters_of(optimizer)
+        }
+        return {
+            name: 1.0 if id(slot.trained) in unscaled else scale for name, slot in slots.items()
+        }
+
+    def _is_as_clipped(self, slots: Mapping[str, Slot]) -> bool:
+        if self._clipped_samples is None:
+            return True
+        present = self._samples({name: slots[name] for name in self._clippings[-1].names})
+        if present.shape != self._clipped_samples.shape:
+            return False
+        return torch.allclose(present, self._clipped_samples, atol=0.0, equal_nan=True)
+
+    def _samples(self, slots: Mapping[str, Slot]) -> Tensor:
+        scales = self.scales(slots)
+        samples = [torch.zeros(0, dtype=torch.float64, device="cpu")]
+        for name, slot in slots.items():
+            if (grad := slot.grad().data) is not None:
+                samples.append(grad.flatten()[:_SAMPLED_ELEMENTS].abs().double() / scales[name])
+        device = samples[-1].device
+        return torch.cat([sample.to(device) for sample in samples])
+
+
+def _unscaled(shard: Shard, scale: float) -> Shard:
+    if shard.data is None or scale == 1:
+        return shard
+    return replace(shard, data=shard.data / scale)

@@ -1,1 +1,0 @@
-"""What happens in one step, on the ranks and in the reference."""
