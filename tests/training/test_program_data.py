@@ -73,21 +73,39 @@ def test_ranks_that_each_go_through_all_rows():
     fails(twice, "data", "duplicated_data")
 
 
+def padded(ctx, step):
+    sequences = [torch.arange(1, 3 + i) + step for i in range(ROWS)]
+    own = sequences[ctx.rank * 4 :][: ROWS // ctx.world_size]
+    return nn.utils.rnn.pad_sequence(own, batch_first=True)
+
+
+class Scores(nn.Embedding):
+    def __init__(self, masks):
+        super().__init__(16, 4)
+        self.masks = masks
+
+    def forward(self, ids):
+        scores = super().forward(ids).square().sum(-1)
+        return scores * (ids != 0) if self.masks else scores
+
+
+def test_a_loss_may_add_up_padding_that_the_model_has_masked():
+    def train(masks):
+        return program(lambda: Scores(masks), batch=padded, loss=lambda m, x: m(x).sum() / len(x))
+
+    passes(train(masks=True))
+    fails(train(masks=False), "grad", "depends_on_split")
+
+
 @pytest.mark.parametrize("counts_all", [True, False])
 def test_rows_that_are_padded_to_other_lengths(counts_all):
-    def batch(ctx, step):
-        own = [torch.arange(1, 3 + i) + step for i in range(ROWS)][ctx.rank * 4 :][
-            : ROWS // ctx.world_size
-        ]
-        return nn.utils.rnn.pad_sequence(own, batch_first=True)
-
     def loss(model, ids):
         tokens = sum(itertools.islice(itertools.count(2), ROWS)) / (2 if is_split() else 1)
         total = F.cross_entropy(model(ids).transpose(1, 2), ids, ignore_index=0, reduction="sum")
         return total / (tokens if counts_all else ids.count_nonzero())
 
     train = program(
-        lambda: nn.Sequential(nn.Embedding(16, 8), nn.Linear(8, 16)), batch=batch, loss=loss
+        lambda: nn.Sequential(nn.Embedding(16, 8), nn.Linear(8, 16)), batch=padded, loss=loss
     )
     if counts_all:
         assert "data" in {comparison.stage for comparison in passes(train).comparisons}

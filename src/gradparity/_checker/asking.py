@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from torch import Tensor
 from gradparity._checker.repeats import Passes, own_tag
 from gradparity._checker.replay import Reading, StepReplay
 from gradparity._reference.arithmetic import Arithmetic, rounding_unit
+from gradparity._reference.calls import OwnCall
 from gradparity._reference.compat import BatchNorm
 from gradparity._reference.following import RankCall, first_replica
 from gradparity._reference.passes import Pass, Start
@@ -100,11 +102,12 @@ def _at_the_outputs(passes: Passes, replay: StepReplay) -> Answer:
         for each in calls
         for place, grad in each.output_grads.tensors().items()
     }
-    asked, left_over = _asked_of_the_ranks(passes, {each.key: each for each in calls})
+    asked = _asked_of_the_ranks(passes, {each.key: each for each in calls})
     dtypes = (replay.own_dtype, passes.check.plan.precision.compute)
     coarsest = max(map(eps, (*dtypes, *(grad.dtype for grad in actual.values()))))
     bound = max(LEAST_GAP, _ROUNDINGS * coarsest)
-    if left_over > bound:  # The loss counts padding, of which the sides have other amounts.
+    # The loss counts padding, of which the sides have other amounts.
+    if (left_over := _share_of_padding(passes, replay)) > bound:
         return Answer(gap=left_over)
     factor, residual = common_factor(asked, actual)
     parts = []
@@ -129,13 +132,11 @@ def _at_the_outputs(passes: Passes, replay: StepReplay) -> Answer:
 
 def _asked_of_the_ranks(
     passes: Passes, calls: Mapping[Key, RankCall]
-) -> tuple[dict[tuple[Key, str], Tensor], float]:
-    """The reference's gradients, cut into the ranks' outputs, and the share that lies in none."""
+) -> dict[tuple[Key, str], Tensor]:
+    """The reference's gradients, cut into the ranks' outputs."""
     # As the ranks' would be if they took the mean over the data ranks.
     scale = len(passes.rank_calls) * passes.events[0].grad_scale / passes.own.grad_scale
     asked: dict[tuple[Key, str], Tensor] = {}
-    sizes = []
-    left = []
     for own in passes.own_calls:
         for place, grad in whole(own.call.output_grads).items():
             assert own.link is not None
@@ -147,11 +148,35 @@ def _asked_of_the_ranks(
                     assert like is not None
                     asked[key] = torch.zeros_like(like, dtype=grad.dtype)
                 own.link.cut(grad, part, asked[key])
-            if own.link.is_ragged:
-                zeros = own.link.join(grad, lambda each: 0 * asked[each.key, place])  # noqa: B023
-                left.append(norm(grad if zeros is None else zeros))
-                sizes.append(norm(grad))
-    return asked, math.hypot(*left) / (math.hypot(*sizes) or 1.0)
+    return asked
+
+
+def _share_of_padding(passes: Passes, replay: StepReplay) -> float:
+    """How much of the reference's gradients comes from places that no rank's outputs have.
+
+    A gradient that comes back to such a place may end there, if the model has masked it.
+    """
+    beyond = {own: _beyond_the_ranks(own) for own in passes.own_calls}
+    if not any(grad.any() for grads in beyond.values() for grad in grads.values()):
+        return 0.0
+    grads = replay.run([passes.own_start(beyond.__getitem__)]).grads
+    total = math.hypot(*map(norm, passes.own.grads.values()))
+    return math.hypot(*map(norm, grads.values())) / (total or 1.0)
+
+
+def _beyond_the_ranks(own: OwnCall) -> dict[str, Tensor]:
+    if own.link is None or not own.link.is_ragged:
+        return {}
+    beyond = {}
+    for place, grad in whole(own.call.output_grads).items():
+        rest = own.link.join(grad, partial(_zeros_like_output, place))
+        beyond[place] = grad if rest is None else rest
+    return beyond
+
+
+def _zeros_like_output(place: str, source: RankCall) -> Tensor | None:
+    output = first_replica(source.outputs, place)
+    return None if output is None else torch.zeros_like(output)
 
 
 def _by_weights(passes: Passes, replay: StepReplay, done: Pass) -> Answer:

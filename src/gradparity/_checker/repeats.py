@@ -76,10 +76,12 @@ class Passes:
             starts.append(self._start(repeats, dp_rank, self.events[0].grad_scale))
         return starts
 
-    def own_start(self) -> Start:
+    def own_start(
+        self, read_grads: Callable[[OwnCall], Mapping[str, Tensor]] | None = None
+    ) -> Start:
         repeats = []
         for own in self.own_calls:
-            grads = whole(own.call.output_grads)
+            grads = read_grads(own) if read_grads else whole(own.call.output_grads)
             repeat = self._repeat(own.call, own_tag(own), own, own.arguments, grads)
             repeats.append(replace(repeat, is_own=True))
         return self._start(repeats, 0, self.own.grad_scale)
