@@ -4,6 +4,7 @@ A program may bring a new model at any step, so each of its steps starts with a 
 """
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -103,6 +104,16 @@ class Call:
         sized = {place: t for place, t in self.inputs.items() if t.dim() and t.numel()}
         rows = len(next(iter(sized.values()), ()))
         return {place: tensor for place, tensor in sized.items() if len(tensor) == rows}
+
+    def lengths(self) -> Counter[str]:
+        """The number of tensors in each list among its arguments, by `list_of` their places."""
+        return Counter(map(list_of, self.inputs))
+
+
+def list_of(place: str) -> str:
+    """A place without the indices inside its argument, such as that of an image in a list."""
+    kind, argument, *inner = place.split(".")
+    return ".".join([kind, argument, *("*" if key.isdigit() else key for key in inner)])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,7 +29,8 @@ def children(value: Any) -> dict[Any, Any] | None:
 def _refilled(container: Any, items: dict[Any, Any]) -> Any:
     if isinstance(container, list | tuple):
         kind = type(container)
-        return kind(*items.values()) if hasattr(kind, "_fields") else kind(items.values())
+        # `_make` leaves out a `__new__` that inspects the items, as PackedSequence's does.
+        return getattr(kind, "_make", kind)(items.values())
     if isinstance(container, Mapping) and not isinstance(container, MutableMapping):
         return items
     refilled: Any = copy.copy(container)

@@ -336,7 +336,7 @@ def handed_over(fault):
 
 @hiding("grad", "0.weight")
 def beyond_calls(fault):
-    """A gradient penalty goes through the reference's own masks."""
+    """A gradient penalty goes through the reference's own statistics."""
 
     def loss(model, batch):
         output = model(batch.requires_grad_())
@@ -344,7 +344,7 @@ def beyond_calls(fault):
         total = output.square().mean() + 0.1 * slope.square().mean()
         return total * (dist.get_world_size() if fault else 1)
 
-    return {"train": program(lambda: mlp(nn.GELU(), nn.Dropout()), loss=loss)}
+    return {"train": program(lambda: mlp(nn.BatchNorm1d(16), nn.GELU()), loss=loss)}
 
 
 @hiding("buffer", "1.average")

@@ -30,11 +30,12 @@ from gradparity._checker.backward_stage import (
 )
 from gradparity._checker.data_stage import Data
 from gradparity._checker.first_pass import comparable, first_pass
-from gradparity._checker.repeats import CannotRepeat, Passes
+from gradparity._checker.repeats import CannotRepeat, Passes, repeats_in
 from gradparity._checker.replay import Reading, StepReplay, units_for
 from gradparity._checker.scorecard import Mismatch
 from gradparity._errors import CannotCheck, HealthCheckError
 from gradparity._reference.passes import Pass, Start, add_remainder
+from gradparity._reference.wrapped import WrappedModel, whole
 from gradparity._shards.assemble import FullTensor, Gathered
 from gradparity._tolerance.compare import (
     FEW_ELEMENTS,
@@ -47,7 +48,7 @@ from gradparity._tolerance.compare import (
 from gradparity._tolerance.distance import common_factor, gap
 from gradparity._tolerance.noise import Noise, Tensors
 
-ONE_PROCESS = "the pass of one process"
+_ONE_PROCESS = "the pass of one process"
 # Gradients that differ by this share of their norm need no replay to be told from rounding.
 _GROSS = 0.3
 _SAMPLED_TENSORS = 15
@@ -66,6 +67,10 @@ class Tried:
     remainder: Tensors
 
     @property
+    def is_one_process(self) -> bool:
+        return self.attempt.replay.reading.description == _ONE_PROCESS
+
+    @property
     def passed(self) -> bool:
         results = *self.attempt.loss, *self.attempt.grads, *self.input_grads
         return all(result.passed for result in results) and not self.answer.gap
@@ -73,24 +78,19 @@ class Tried:
 
 def best_reading(passes: Passes, data: Data, actual: Gathered | None) -> Tried:
     """The replay of the ranks' calls, unless they are nearer to the reference's own pass."""
-    drew = any(own.call.drew_numbers for own in passes.own_calls)
+    drew = passes.drew_numbers
     has_own_pass = actual is not None and not passes.own.overflowed
     if data.fault is not None:
         return _despite_the_rows(passes, data.fault, actual)
-    tried = None
     try:
         tried = _call_by_call(passes, data, actual)
     except HealthCheckError:
         raise
     except Exception as error:  # The plain model cannot take a part of a sequence, for one.
-        if not data.is_same or (drew and passes.check.plan.dropout_off):
-            reason = str(error).partition("\n")[0] or "its arguments cannot be sent"
-            raise CannotCheck(
-                f"one process cannot repeat a call that the ranks make ({reason}), and has other "
-                "rows or random numbers itself. Use check_parity, with Setup(forward_backward=...)."
-            ) from None
-    if tried is None:
-        return _as_one_process(passes, actual)
+        reason = str(error).partition("\n")[0] or "its arguments cannot be sent"
+        return _for_want_of_a_replay(passes, data, actual, reason)
+    if not tried.attempt.has_right_loss and not _repeats_own_calls(passes, tried.attempt.replay):
+        return _for_want_of_a_replay(passes, data, actual, "the model changes between the calls")
     if tried.passed or not has_own_pass or not data.is_same:
         return tried
     assert actual is not None
@@ -109,11 +109,42 @@ def best_reading(passes: Passes, data: Data, actual: Gathered | None) -> Tried:
     return tried
 
 
+def _repeats_own_calls(passes: Passes, replay: StepReplay) -> bool:
+    """Not if the program changes its model within an update, as sharpness-aware training does."""
+    start = passes.own_start()
+    replayed = replay.outputs(replay.run([start]))
+    computed = {
+        repeat.output(place): output
+        for repeat in repeats_in([start])
+        for place, output in whole(repeat.call.outputs).items()
+        if output.is_floating_point()
+    }
+    distance = gap(computed, {name: replayed[name] for name in computed if name in replayed})
+    return not distance > max(LEAST_GAP, MARGIN * eps(replay.own_dtype))
+
+
+def _for_want_of_a_replay(
+    passes: Passes, data: Data, actual: Gathered | None, reason: str
+) -> Tried:
+    """Only the reference's own pass is left, which must not differ from the ranks' by chance."""
+    if data.is_same:
+        tried = _as_one_process(passes, actual)
+        # Dropout is no obstacle, since a second run can turn it off.
+        has_other_draws = passes.drew_numbers and passes.check.plan.dropout_off
+        if tried.passed or not (has_other_draws or has_batch_norm(passes)):
+            return tried
+    raise CannotCheck(
+        f"one process cannot repeat a call that the ranks make ({reason}), and has other rows, "
+        "statistics or random numbers itself. Use check_parity, with Setup(forward_backward=...)."
+    )
+
+
 def _despite_the_rows(passes: Passes, fault: Mismatch, actual: Gathered | None) -> Tried:
     """Ranks that cut their rows in an unknown way may still get the gradients of one process."""
     is_handed = any(own.is_handed for own in passes.own_calls)
     if actual is None or passes.own.overflowed or is_handed:
         raise fault
+    fault.may_be_masks = passes.drew_numbers
     if not gap(actual.tensors(), passes.own.grads) < _GROSS:
         raise fault
     joined = _as_one_process(passes, actual)
@@ -196,13 +227,13 @@ def _call_by_call(passes: Passes, data: Data, actual: Gathered | None) -> Tried:
 def _as_one_process(passes: Passes, actual: Gathered | None) -> Tried:
     """What the reference's program got is expected. Its replays only measure the noise."""
     start = passes.own_start()
-    reading = Reading(ONE_PROCESS, [start], is_joined=True)
+    reading = Reading(_ONE_PROCESS, [start], is_joined=True)
     replay = _replay(passes, [start], reading)
     done = replay.run()
     followed, computed = passes.own_values(start)
     replayed = replay.outputs(done)
     remainder = _difference({**passes.own.grads, **computed}, replayed)
-    remainder |= {name: -grad for name, grad in done.grads.items() if name not in passes.own.grads}
+    _leave_out_cancelled(passes, done.grads, done)
     add_remainder(done, remainder)
     starts = [replace(start, remainder=remainder)]
     replay = replace(replay, rank_starts=starts, reading=replace(reading, starts=starts))
@@ -253,6 +284,8 @@ def _beyond_the_calls(
         if residual <= close / MARGIN and abs(found - factor) <= close * factor:
             return 1.0, {}
     replayed = replay.run([passes.own_start()]).grads
+    _leave_out_cancelled(passes, replayed, done)
+    replayed = {name: grad for name, grad in replayed.items() if name in own.grads}
     if not (remainder := _difference(own.grads, replayed)):
         return 1.0, {}
     coarsest = max((eps(grad.dtype) for grad in own.grads.values()), default=0.0)
@@ -275,10 +308,19 @@ def _beyond_the_calls(
     return on_the_ranks if is_other_pass else by_hand, {}
 
 
+def _leave_out_cancelled(passes: Passes, replayed: Tensors, done: Pass) -> None:
+    """The reference's own calls give these a gradient, so its program has set that to `None`."""
+    cancelled = set() if passes.own.overflowed else replayed.keys() - passes.own.grads.keys()
+    plain = passes.check.reference.plain
+    assert isinstance(plain, WrappedModel)
+    plain.judged = [name for name in plain.judged if name not in cancelled]
+    for name in cancelled:
+        done.grads.pop(name, None)
+
+
 def differs_by_chance(passes: Passes) -> bool:
     """Whether the reference's own gradients rightly differ from the ranks'."""
-    calls = passes.own_calls
-    is_random = any(own.call.drew_numbers or own.is_handed for own in calls)
+    is_random = passes.drew_numbers or any(own.is_handed for own in passes.own_calls)
     return is_random or has_batch_norm(passes) or passes.check.history.hands_over
 
 

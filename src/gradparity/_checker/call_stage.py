@@ -29,22 +29,21 @@ from gradparity._checker.backward_stage import (
     conclude,
     pass_mismatch,
 )
-from gradparity._checker.call_readings import ONE_PROCESS, Tried, best_reading, differs_by_chance
+from gradparity._checker.call_readings import Tried, best_reading, differs_by_chance
 from gradparity._checker.data_stage import Data, check_data
 from gradparity._checker.plan import Check, State
 from gradparity._checker.repeats import Passes, repeats_in
 from gradparity._checker.replay import Reading
-from gradparity._checker.scorecard import mismatch
+from gradparity._checker.scorecard import Mismatch, mismatch
 from gradparity._events import BackwardDone, mean_losses
 from gradparity._findings import Finding
 from gradparity._reference.arithmetic import restoring
+from gradparity._reference.dropout import layer_rates
 from gradparity._reference.found import FoundReference
 from gradparity._shards.assemble import Gathered
-from gradparity._tolerance.compare import (
-    Result,
-    worst_of,
-)
-from gradparity._tolerance.distance import norm
+from gradparity._tolerance.compare import FEW_ELEMENTS, MARGIN, Result, worst_of
+from gradparity._tolerance.distance import common_factor, norm
+from gradparity._tolerance.noise import Tensors
 
 
 def check_calls(check: Check, state: State, events: Sequence[BackwardDone]) -> Backward:
@@ -59,14 +58,18 @@ def check_calls(check: Check, state: State, events: Sequence[BackwardDone]) -> B
         tried = best_reading(passes, data, actual)
         attempt = tried.attempt
         health.note_masks(attempt.replay, events)
+        check.card.masks_cannot_match |= tried.is_one_process and check.plan.dropout_off
         _check_forward(passes, tried)
         if not overflowed:
             health.require_finite(check.card, passes.step, attempt.done.grads)
             _check_gradients(passes, tried, data, actual)
     _record(passes, tried)
     own_reading = Reading("one process", [passes.own_start()], is_joined=True)
-    backward = conclude(state, attempt, tried.per_rank, [own_reading], actual, own.grads)
-    backward.with_gradient = frozenset(own.grads)
+    # One that the replay lacks was zeroed and not unset, or the ranks' masks skipped its layer.
+    on_ranks = actual.tensors() if actual is not None else own.grads
+    unreached = own.grads.keys() - attempt.done.grads.keys()
+    zeroed = [name for name in unreached if name in on_ranks or not own.grads[name].any()]
+    backward = conclude(state, attempt, tried.per_rank, [own_reading], actual, zeroed)
     backward.overflowed = overflowed
     own.grads.clear()
     return backward
@@ -144,7 +147,8 @@ def _call_failure(
         findings[name] = replace(known, ranks=tuple(sorted({*known.ranks, *finding.ranks})))
     failure = pass_mismatch(list(findings.values()), attempt)
     failure.line = calls[failed[0].name.partition("#")[2]].line if stage == "forward" else ""
-    failure.may_be_masks |= attempt.done.drew_numbers and passes.cuts_rows
+    is_joined = passes.cuts_rows or tried.is_one_process
+    failure.may_be_masks |= attempt.done.drew_numbers and is_joined
     return failure
 
 
@@ -155,12 +159,11 @@ def _by_output(results: Sequence[Result]) -> list[Result]:
 
 def _check_gradients(passes: Passes, tried: Tried, data: Data, actual: Gathered | None) -> None:
     card = passes.check.card
-    attempt = _without_the_untold(passes, tried)
+    attempt = _without_the_untold(passes, tried, actual)
     try:
         check_grads(attempt, actual)
     except PassMismatch as failure:
-        is_one_process = attempt.replay.reading.description == ONE_PROCESS
-        failure.may_be_masks |= attempt.done.drew_numbers and is_one_process
+        failure.may_be_masks |= attempt.done.drew_numbers and tried.is_one_process
         raise
     card.score("grad", passes.step, _by_output(tried.input_grads))
     if failed := [result for result in tried.input_grads if not result.passed]:
@@ -188,21 +191,19 @@ def _check_gradients(passes: Passes, tried: Tried, data: Data, actual: Gathered 
         )
 
 
-def _without_the_untold(passes: Passes, tried: Tried) -> Attempt:
+def _without_the_untold(passes: Passes, tried: Tried, actual: Gathered | None) -> Attempt:
     """A remainder that came through the reference's own masks or rows is not the ranks'."""
     attempt = tried.attempt
     card = passes.check.card
-    if not attempt.failed_grads or not differs_by_chance(passes):
+    if actual is None or not attempt.failed_grads or not differs_by_chance(passes):
         return attempt
-    untold = []
-    for result in attempt.failed_grads:
-        if result.name not in tried.remainder or result.unequal_replicas:
-            continue
-        size = norm(attempt.expected[result.name])
-        remainder = norm(tried.remainder[result.name])
-        # Two such remainders differ by at most twice the size of one.
-        if remainder > LEAST_GAP * size and result.verdict.error * size <= 2 * remainder:
-            untold.append(result.name)
+    untold = _untold(attempt, tried.remainder, actual.tensors())
+    has_dropout = bool(layer_rates(passes.check.reference.plain.model))
+    is_all = len(untold) == len(attempt.failed_grads)
+    if is_all and has_dropout and not passes.check.plan.dropout_off:
+        # A run without dropout can judge these too, which is better than to excuse them.
+        card.masks_cannot_match = True
+        raise Mismatch(attempt.failure(actual).grad_findings(), may_be_masks=True)
     if card.exempt("beyond_calls", "grad", passes.step, untold, evidence=bool(untold)):
         card.caveat(
             "unseen_gradients",
@@ -213,14 +214,38 @@ def _without_the_untold(passes: Passes, tried: Tried) -> Attempt:
     return replace(attempt, grads=[result for result in attempt.grads if result.name not in untold])
 
 
+def _untold(attempt: Attempt, remainder: Tensors, actual: Tensors) -> list[str]:
+    """The gradients that fail by no more than another remainder could explain."""
+    sizes = {name: norm(attempt.expected[name]) for name in remainder}
+    parts = {name: norm(part) for name, part in remainder.items()}
+    # One tensor's remainder can be small by chance, which the ranks' then need not be.
+    overall = math.hypot(*parts.values()) / (math.hypot(*sizes.values()) or 1.0)
+    untold = []
+    for result in attempt.failed_grads:
+        name = result.name
+        if name not in remainder or result.unequal_replicas:
+            continue
+        share = parts[name] / (sizes[name] or 1.0)
+        if share <= LEAST_GAP or _is_multiple(actual, attempt.expected, name):
+            continue
+        if result.verdict.error <= MARGIN * max(share, overall):
+            untold.append(name)
+    return untold
+
+
+def _is_multiple(actual: Tensors, expected: Tensors, name: str) -> bool:
+    """Other masks never give the same gradient times a factor."""
+    if name not in actual or expected[name].numel() < FEW_ELEMENTS:
+        return False
+    return common_factor({name: actual[name]}, {name: expected[name]})[1] <= LEAST_GAP
+
+
 def _record(passes: Passes, tried: Tried) -> None:
     card = passes.check.card
     reading = tried.attempt.replay.reading
     card.readings[reading.description] = None
-    is_one_process = reading.description == ONE_PROCESS
-    card.masks_cannot_match |= is_one_process and passes.check.plan.dropout_off
     card.exempt(
-        "joined_batch", "grad", passes.step, tried.attempt.expected, evidence=is_one_process
+        "joined_batch", "grad", passes.step, tried.attempt.expected, evidence=tried.is_one_process
     )
     for own in passes.own_calls:
         if own.call.output_grads.keys() - own.followed.keys():

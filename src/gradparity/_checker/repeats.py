@@ -55,6 +55,10 @@ class Passes:
         ]
 
     @property
+    def drew_numbers(self) -> bool:
+        return any(own.call.drew_numbers for own in self.own_calls)
+
+    @property
     def cuts_rows(self) -> bool:
         """Whether no rank has a whole row of the reference's, as under context parallel."""
         return any(own.link is None and own.call.output_grads for own in self.own_calls)

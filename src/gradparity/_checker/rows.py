@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradparity._events import Call
+from gradparity._events import Call, list_of
 from gradparity._shards.digests import digest
 from gradparity._wording import counted, name_ranks
 
@@ -87,8 +87,9 @@ def read_rows(
     """Goes by the input that tells the reference's rows apart best. `None` if there is none."""
     if not reference or any(calls is None for calls in by_rank):
         return None
-    ranks = [_by_input(calls or ()) for calls in by_rank]
-    own = _by_input(reference)
+    lists = _lists_of_samples([*reference, *(call for calls in by_rank for call in calls or ())])
+    ranks = [_by_input(calls or (), lists) for calls in by_rank]
+    own = _by_input(reference, lists)
     shared = [key for key in own if all(key in inputs for inputs in ranks)]
     if not shared:
         # A wrapper on the ranks may be called where the reference calls the model's parts.
@@ -107,11 +108,25 @@ def rows_of(calls: Sequence[Call] | None) -> Counter[Row]:
     )
 
 
-def _by_input(calls: Sequence[Call]) -> dict[tuple[str, str], list[Tensor]]:
+def _lists_of_samples(calls: Sequence[Call]) -> set[tuple[str, str]]:
+    """Arguments that are longer in some calls than in others, as a detector's list of images."""
+    lengths = {(call.module, *item) for call in calls for item in call.lengths().items()}
+    kinds = Counter((module, name) for module, name, _ in lengths)
+    return {key for key, count in kinds.items() if count > 1}
+
+
+def _by_input(
+    calls: Sequence[Call], lists: Collection[tuple[str, str]] = ()
+) -> dict[tuple[str, str], list[Tensor]]:
     found: dict[tuple[str, str], list[Tensor]] = {}
     for call in calls:
-        for place, tensor in call.batch().items():
-            if place not in call.differentiable:  # An activation is no data.
+        batch = call.batch()
+        for place, tensor in call.inputs.items():
+            if place in call.differentiable or not tensor.numel():  # An activation is no data.
+                continue
+            if (key := (call.module, list_of(place))) in lists:
+                found.setdefault(key, []).append(tensor.cpu().reshape(1, -1))
+            elif place in batch:
                 found.setdefault((call.module, place), []).append(tensor.cpu())
     return found
 

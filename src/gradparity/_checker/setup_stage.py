@@ -61,11 +61,12 @@ def check_new_tensors(check: Check, events: Sequence[SetupDone], known: Containe
     """A program chooses its own first values, so each replica is held to the first one."""
     step = events[0].step
     plain = check.reference.plain
-    # A dry run on a rank's own rows moves these, and training never reads them.
+    # A dry run on a rank's own rows moves these, and training never reads them. A model that
+    # comes to light later, such as an average, has them from the rank's trained one.
     statistics = {
         join(name, leaf)
         for module, name in plain.module_names.items()
-        if isinstance(module, compat.BatchNorm) and module.training
+        if isinstance(module, compat.BatchNorm) and (module.training or step)
         for leaf in own_buffers(module)
     }
     new = {

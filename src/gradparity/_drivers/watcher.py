@@ -14,7 +14,7 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import wraps
@@ -36,6 +36,7 @@ from gradparity._drivers.calls import (
 )
 from gradparity._drivers.gradients import Gradients, Read
 from gradparity._drivers.models import Changes, Models, has_parameters, parameters_of
+from gradparity._drivers.steps import Steps
 from gradparity._events import Call
 from gradparity._nested import tensors_in
 from gradparity._randomness import RandomState, drew_numbers, random_state
@@ -100,8 +101,6 @@ class Watcher(ABC):
         self._judged: set[str] = set()
         """The gradients that an update has shown since the latest backward."""
         self._counts_backward = False
-        self._depth = 0
-        self._is_counted = False
         self._is_clipping = False
         self._wraps_fsdp1 = False
         self._orders: set[object] = set()
@@ -135,10 +134,9 @@ class Watcher(ABC):
 
     def install(self) -> None:
         self.module_calls.install()
-        compat.around_optimizer_steps(self._enter_step, self._leave_step)
+        Steps(self).install()
         compat.after_buffer_broadcast(self._note_broadcast)
         compat.wrap(torch.optim.Optimizer, "__init__", self._noting_optimizers)
-        compat.wrap(torch.amp.GradScaler, "step", self._around_scaler)
         compat.wrap(DistributedSampler, "__iter__", self._noting_order)
         compat.wrap(torch.amp.GradScaler, "__init__", self._noting_scalers)
         replacements = compat.clipping_replacements(self._around_clipping)
@@ -430,66 +428,7 @@ class Watcher(ABC):
 
         return watched
 
-    @uncompiled
-    def _enter_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
-        if self.is_checkers_turn:
-            return None
-        self._depth += 1
-        if self._depth > 1:
-            return None
-        if in_autograd_task():
-            self.refuse(
-                "its optimizer steps inside backward, so there is no moment with all gradients"
-            )
-        self._is_counted = True
-        if callable(closure := kwargs.get("closure")):
-            return args, {**kwargs, "closure": self._announcing(closure, optimizer)}
-        if len(args) > 1 and callable(args[1]):
-            return (args[0], self._announcing(args[1], optimizer), *args[2:]), kwargs
-        self._is_counted = not self._only_makes_state(optimizer)
-        if self._is_counted:
-            self._announce(optimizer)
-        return None
-
-    @uncompiled
-    def _leave_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        if self.is_checkers_turn:
-            return
-        self._depth -= 1
-        if self._depth == 0 and self._is_counted:
-            if self.window.phase is not Phase.STEPPING:
-                self.refuse("its optimizer is given a closure, and does not call it")
-            self._end_update(optimizer)
-
-    def _announcing(self, closure: Callable[[], Any], optimizer: Any) -> Callable[[], Any]:
-        """Lightning runs forward and backward inside the step."""
-
-        def watched() -> Any:
-            if self.window.phase is Phase.STEPPING:
-                self.refuse("its optimizer computes the gradients several times for one update")
-            loss = closure()
-            self._announce(optimizer)
-            return loss
-
-        return watched
-
-    def _around_scaler(self, step: Any) -> Any:
-        @wraps(step)
-        def watched(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            if not scaler.is_enabled() or self._depth:
-                return step(scaler, optimizer, *args, **kwargs)
-            self._announce(optimizer, scaler)
-            self._depth += 1  # A fused optimizer is called even to skip, and another is not.
-            try:
-                outcome = step(scaler, optimizer, *args, **kwargs)
-            finally:
-                self._depth -= 1
-            self._end_update(optimizer)
-            return outcome
-
-        return watched
-
-    def _only_makes_state(self, optimizer: Any) -> bool:
+    def only_makes_state(self, optimizer: Any) -> bool:
         """`get_state_dict` steps a fresh optimizer on zeros, at a learning rate of zero."""
         has_rate = any(group.get("lr") for group in optimizer.param_groups)
         if self.window.backwards and (optimizer.state or has_rate):
@@ -498,7 +437,7 @@ class Watcher(ABC):
         return not any(plain_data(grad).any() for grad in grads)
 
     @uncompiled
-    def _announce(self, optimizer: Any, scaler: Any = None) -> None:
+    def begin_update(self, optimizer: Any, scaler: Any = None) -> None:
         if not self._has_called:
             self.refuse(
                 "its optimizer steps, but no module was called before. Call model(x) and not "
@@ -519,7 +458,7 @@ class Watcher(ABC):
         with torch.no_grad():
             self.before_update(optimizer, grads, calls)
 
-    def _end_update(self, optimizer: Any) -> None:
+    def end_update(self, optimizer: Any) -> None:
         with torch.no_grad():
             self.after_update(optimizer)
         self.step += 1

@@ -23,6 +23,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import cloudpickle
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 from gradparity._launch.compat import STORAGE_LOADER, hook_step, is_hooked_step
 
@@ -63,6 +64,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return marshal.loads, (marshal.dumps(value),)
         if type(value) is torch.device and value.type == "cuda" and value.index is not None:
             return _own_gpu, ()
+        if type(value) is PackedSequence:  # Its `__new__` would refuse stand-ins for its tensors.
+            return PackedSequence._make, (tuple(value),)
         if _is_special_module(value):
             return import_module, (value.__name__,)
         if type(value) is _CACHED_FUNCTION and self._cannot_be_imported(value):

@@ -235,7 +235,14 @@ class Rows:
 
     def _like(self, own: Call) -> list[RankCall]:
         kind = own.module, own.has_graph
-        return [each for each in self.calls if (each.call.module, each.call.has_graph) == kind]
+        lengths = own.lengths()
+        return [
+            each
+            for each in self.calls
+            if (each.call.module, each.call.has_graph) == kind
+            # Where each sample is an item of a list, the rows of its tensors are no samples.
+            if all(lengths.get(name, n) == n for name, n in each.call.lengths().items())
+        ]
 
     def _free(self, sources: Iterable[RankCall]) -> list[Row]:
         rows = ((source, row) for source in sources for row in range(_count(source.call)))

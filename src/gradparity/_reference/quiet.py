@@ -36,8 +36,8 @@ class Quiet:
         """`links` are by tag, for the reference's own calls. The ranks' must have run before."""
         attributes = []
         for module, saved in zip(self.modules, start.attributes, strict=True):
-            # One without running statistics normalises by the batch in either mode.
             if isinstance(module, compat.BatchNorm):
+                # One without running statistics normalises by the batch in either mode.
                 self.has_unmatched_draws |= not module.track_running_stats
                 saved = saved | {"training": False}
             attributes.append(saved)

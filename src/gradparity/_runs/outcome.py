@@ -12,8 +12,8 @@ from gradparity._findings import Origin
 from gradparity._report.report import Report, describe_environment
 
 _DROPOUT_OFF = (
-    "No reference can draw these ranks' masks, as on sharded activations, in pipelines and under "
-    "Inductor. So the check was run again with dropout off on both sides."
+    "No reference can match these ranks' masks, as on sharded activations, in pipelines, under "
+    "Inductor, or where a loss reaches into a model. So the check was run again with dropout off."
 )
 
 
@@ -23,7 +23,7 @@ class Outcome:
     may_be_masks: bool
     """Whether it has failed in a way that dropout's masks could explain."""
     masks_cannot_match: bool
-    """Whether a run with dropout off has found evidence of that."""
+    """Whether it has found evidence that no reference can draw them."""
 
 
 def with_masks_if_possible(run: Callable[[bool], Outcome], waived: Collection[str]) -> Report:
@@ -32,7 +32,7 @@ def with_masks_if_possible(run: Callable[[bool], Outcome], waived: Collection[st
     if not first.may_be_masks:
         return first.report
     second = run(True)
-    if not second.masks_cannot_match:
+    if not (first.masks_cannot_match or second.masks_cannot_match):
         return first.report
     report = second.report
     if not report.passed or "dropout_off" in waived:
