@@ -11,6 +11,7 @@ import torch.distributed.nn.functional as differentiable
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import gradparity as gp
@@ -64,6 +65,17 @@ def uneven(loss_fn, builder=models.mlp, wrapper=DDP, **rest):
     return on_mlp(wrapper, builder, layers.unequal_rows, loss_fn=loss_fn, **rest)
 
 
+def dropout_between_shards(spoil=lambda model: None):
+    def builder():
+        return nn.Sequential(nn.Linear(16, 32), nn.Dropout(0.1), nn.Linear(32, 16))
+
+    def wrap(model, ctx):
+        parallelize_module(model, ctx.mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+        spoil(model)
+
+    return on_mlp(wrap, builder, mesh=p.TP, optim=partial(ADAM, foreach=False))
+
+
 FIRING = {
     "depends_on_split": lambda: uneven(layers.mean_of_means),
     "shared_randomness": lambda: on_mlp(seeded(torch.manual_seed), dropping),
@@ -82,12 +94,27 @@ FIRING = {
     "unseen_gradients": lambda: on_mlp(lambda m: gp.Setup(DDP(m), read_grads=lambda m: None)),
     "unseen_loss": lambda: on_mlp(no_loss),
     "equal_shards": lambda: on_mlp(same_shards),
+    "dropout_off": dropout_between_shards,
 }
+OF_PROGRAMS = ("repeated_data", "unseen_data")  # These fire in tests/training.
 
 
-@pytest.mark.parametrize("name", [name for name in CAVEATS if name != "repeated_data"])
+@pytest.mark.parametrize("name", [name for name in CAVEATS if name not in OF_PROGRAMS])
 def test_caveat_fires(name):
     assert caveats(FIRING[name]()) == [name]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "stage"),
+    [
+        (lambda model: model[2].weight.register_hook(lambda grad: grad * 2), "grad"),
+        (lambda model: setattr(model[1], "p", 0.2), "loss"),
+        (nn.Module.eval, "loss"),
+    ],
+    ids=["a wrong gradient", "another rate", "eval mode"],
+)
+def test_no_fault_hides_behind_dropout_that_is_turned_off(spoil, stage):
+    assert verdict(failure(gp.check_parity, **dropout_between_shards(spoil)))[0] == stage
 
 
 def test_a_caveat_can_be_waived_or_made_an_error():

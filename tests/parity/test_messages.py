@@ -8,14 +8,11 @@ from functools import partial
 
 import pytest
 import torch
-from torch import nn
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import gradparity as gp
 from catalogue import models
 from catalogue import parallel as p
-from catalogue.correct import PLAIN_ADAM
 from kit.checks import check_lm, check_mlp, failure, has_note, verdict
 
 
@@ -89,17 +86,6 @@ def test_the_search_for_the_origin_prints_nothing_again(capfd):
 def test_origin_is_the_last_wrong_parameter_when_activations_are_right():
     report = failure(check_lm, p.mean_times(2))
     assert (report.findings[0].name, report.origin.module) == ("embed.weight", "head")
-
-
-def test_dropout_on_sharded_activations_is_named():
-    def builder():
-        return nn.Sequential(nn.Linear(16, 32), nn.Dropout(0.5), nn.Linear(32, 16))
-
-    def wrap(model, ctx):
-        parallelize_module(model, ctx.mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
-
-    report = failure(check_mlp, wrap, builder, mesh=p.TP, optim=PLAIN_ADAM)
-    assert has_note(report, "dropout", "sharded activations")
 
 
 def test_passing_report_says_what_it_did_not_exercise():
