@@ -34,7 +34,11 @@ def test_the_sample_has_every_kind_of_mutant():
     assert {mutant.step for mutant in mutants} == {0, 1, 2}
 
 
-@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+def marked(variant):
+    return pytest.param(variant, marks=[pytest.mark.as_program] if variant.is_program else [])
+
+
+@pytest.mark.parametrize("variant", [marked(variant) for variant in VARIANTS], ids=str)
 def test_no_mutant_is_missed(variant):
     assert run_mutant(Mutant(variant))["verdict"] == "control"
     records = [run_mutant(mutant) for mutant in MUTANTS[variant]]
@@ -62,6 +66,7 @@ def test_a_language_model_raises_no_alarm_and_its_twin_does(name):
     sweep(name, "transformers")
 
 
+@pytest.mark.as_program
 def test_a_language_model_with_dropout_in_a_program():
     sweep("gpt2", "transformers", programs=True)
 

@@ -7,7 +7,10 @@ from catalogue import ENTRIES, REPORTED
 from catalogue.as_program import check_as_program
 from kit.checks import failure
 
-pytestmark = pytest.mark.filterwarnings("ignore::gradparity.ParityWarning")
+pytestmark = [
+    pytest.mark.as_program,
+    pytest.mark.filterwarnings("ignore::gradparity.ParityWarning"),
+]
 
 # Pipelines and shards that are plain tensors, which no program can show. Their fixes are too.
 REFUSED = (
