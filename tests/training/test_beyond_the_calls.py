@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 import gradparity as gp
 from kit.programs import fails, is_split, mlp, own_part, passes, program, reconstruct
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = [pytest.mark.cpu_only, pytest.mark.as_program]
 
 
 def dropping(*more):

@@ -24,6 +24,8 @@ from kit.programs import (
     update,
 )
 
+pytestmark = pytest.mark.as_program
+
 
 class Attention(nn.Module):
     def __init__(self):
@@ -118,7 +120,6 @@ def test_float16_weights_with_a_fused_optimizer_and_a_scaler():
     fails(train(dist.get_world_size), "grad", "scaled", 0)
 
 
-@pytest.mark.as_program
 def test_inductor_with_dropout():
     def parts():
         return {
