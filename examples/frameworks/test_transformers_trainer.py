@@ -90,7 +90,10 @@ needs_trl = pytest.mark.skipif(
 @needs_trl
 def test_lora_on_two_ranks_trains_like_one():
     report = gp.check_training(fine_tune)
-    assert all("lora" in each.name for each in report.comparisons if each.stage == "update")
+    trained = {each.name for each in report.comparisons if each.stage == "grad"}
+    assert trained and all("lora" in name for name in trained)
+    # The frozen weights are compared too: they must not move.
+    assert trained < {each.name for each in report.comparisons if each.stage == "update"}
 
 
 @needs_trl
