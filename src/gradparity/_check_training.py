@@ -33,6 +33,7 @@ _OPTIONS_USED = (
     "fresh_interpreters",
     "replicated_buffers",
     "tolerances",
+    "verbose",
     "waive",
     "writable",
 )
@@ -66,13 +67,42 @@ def check_training(
         precision: Where the ranks may round more coarsely than the reference.
         probes: Any of `"sharding"`, `"collectives"` and `"memory"`, to be recorded in the report.
         options: Of these, `seed`, `timeout`, `env`, `fresh_interpreters`, `replicated_buffers`,
-            `tolerances`, `waive` and `writable`.
+            `tolerances`, `verbose`, `waive` and `writable`.
 
     Raises:
         ParityError: The ranks do not train like one process.
         WorkerError: The program raised, died, hung or ended early, on the side that is named.
         HealthCheckError: The program cannot be followed, or the check would prove nothing.
     """
+    __tracebackhide__ = True
+    programs = describe_programs(
+        train,
+        steps,
+        against=against,
+        world_size=world_size,
+        restart=restart,
+        device=device,
+        precision=precision,
+        probes=probes,
+        options=options,
+    )
+    return deliver(run_programs(programs))
+
+
+def describe_programs(
+    train: Callable[..., Any],
+    steps: int | None,
+    *,
+    world_size: int,
+    restart: Restart | None,
+    device: str,
+    options: Options | None,
+    against: Callable[..., Any] | None = None,
+    precision: Precision | torch.dtype | None = None,
+    probes: Iterable[str] = (),
+    may_end_sooner: bool = False,
+) -> Programs:
+    """Raises `TypeError` or `ValueError` for an argument that cannot be used."""
     __tracebackhide__ = True
     functions = {"train": train} if against is None else {"train": train, "against": against}
     for name, function in functions.items():
@@ -93,16 +123,24 @@ def check_training(
     )
     restart = as_restart(restart, steps)
     _require_applicable(plan.options, restart)
-    programs = Programs(
-        plan=plan, functions=functions, steps=steps, restart=restart, device=resolve_device(device)
+    return Programs(
+        plan=plan,
+        functions=functions,
+        steps=steps,
+        may_end_sooner=may_end_sooner,
+        restart=restart,
+        device=resolve_device(device),
     )
+
+
+def run_programs(programs: Programs) -> Report:
+    __tracebackhide__ = True
     try:
         with keeping_environment():
-            report = run_check(programs)
+            return run_check(programs)
     except (HealthCheckError, WorkerError) as error:
         # These say all there is to say. Our own frames would only bury the user's line.
         raise error.with_traceback(None) from None
-    return deliver(report)
 
 
 def run_script(path: str | os.PathLike[str], *args: object) -> None:

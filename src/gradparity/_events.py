@@ -16,6 +16,7 @@ from gradparity._randomness import RandomState
 from gradparity._record.events import Recorded
 from gradparity._shards.reader import ParamFacts
 from gradparity._shards.shard import Shard, Shards
+from gradparity._sources import DrawId, Reads
 from gradparity._tolerance.optimizers import Settings, StateSummary
 
 
@@ -95,6 +96,8 @@ class Call:
     generators: Mapping[str, Any]
     buffers: dict[str, Tensor]
     drew_numbers: bool = False
+    communicates: bool = False
+    """Whether the model itself has launched a collective, as one does whose work is cut."""
     outputs: dict[str, Shard] = field(default_factory=dict)
     output_grads: dict[str, Shard] = field(default_factory=dict)
     input_grads: dict[str, Shard] = field(default_factory=dict)
@@ -139,6 +142,11 @@ class SetupDone(Event):
     """Of a program's models."""
     trained: frozenset[ModelKey] = frozenset()
     """Those that have a gradient for this update."""
+    has_group: bool = True
+    constants: Mapping[str, Tensor] = field(default_factory=dict)
+    """The buffers of new models that no checkpoint holds, from before their first call."""
+    draws: frozenset[DrawId] = frozenset()
+    """Those that a program has made before its first update."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,6 +171,9 @@ class BackwardDone(Event):
     """Whether a program's `GradScaler` is about to skip the update."""
     repeats_order: bool = False
     """Whether a sampler that shuffles has given an epoch the order of an earlier one."""
+    reads: Reads = field(default_factory=Reads)
+    scaler: Mapping[str, float] = field(default_factory=dict)
+    """The state of a program's `GradScaler`."""
 
 
 @dataclass(frozen=True, kw_only=True)

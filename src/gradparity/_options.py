@@ -30,8 +30,39 @@ CAVEATS = (
     "unseen_gradients",
     "unseen_loss",
     "unseen_data",
+    "unseen_state",
     "dropout_off",
     "equal_shards",
+)
+CAUSES = (
+    "collective_mismatch",
+    "depends_on_split",
+    "duplicated_data",
+    "first_values",
+    "hyperparameter",
+    "local_norm",
+    "localized",
+    "missing",
+    "no_process_group",
+    "non_finite",
+    "not_accumulated",
+    "not_in_optimizer",
+    "not_reduced",
+    "not_restored",
+    "not_zeroed",
+    "offset",
+    "optimizer_state",
+    "other_data",
+    "permuted",
+    "precision",
+    "replicas_differ",
+    "requires_grad",
+    "scaled",
+    "training_mode",
+    "unexpected",
+    "unknown",
+    "untied",
+    "weight_decay",
 )
 _BATCHES = ("auto", "per_rank", "global", "across_ranks")
 
@@ -166,6 +197,7 @@ class Options:
     tolerances: Mapping[str, float] = field(default_factory=dict)
     waive: Collection[str] = ()
     writable: Collection[str | os.PathLike[str]] = ()
+    verbose: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.seed, int) or not 0 <= self.seed < 2**63:
@@ -188,7 +220,20 @@ class Options:
         if not all(isinstance(path, str | os.PathLike) and path != "" for path in self.writable):
             raise TypeError(f"Options(writable=...) must list paths; got {self.writable!r}.")
         for name in self.waive:
-            _require_choice("Each name in Options(waive=...)", name, HEALTH_CHECKS + CAVEATS)
+            _require_waivable(name)
+
+
+def _require_waivable(waiver: object) -> None:
+    name, colon, pattern = str(waiver).partition(":")
+    if name == "unknown" and not pattern.strip("*"):
+        raise ValueError(
+            "To waive 'unknown' everywhere would hide nearly any fault. Name the tensors too, as "
+            "in 'unknown:head.*'."
+        )
+    if colon and name in HEALTH_CHECKS + CAVEATS and name not in CAUSES:
+        raise ValueError(f"Only a cause can be waived with a pattern, and {name!r} is none.")
+    known = tuple(dict.fromkeys(HEALTH_CHECKS + CAVEATS + CAUSES))
+    _require_choice("Each name in Options(waive=...)", name, known)
 
 
 def reuses_ranks(options: Options) -> bool:

@@ -77,7 +77,7 @@ def _reports_folder(config: pytest.Config) -> Path | None:
 
 
 class _Warmer:
-    """Lets the fork server import torch while the first test file that names gradparity does.
+    """Lets the fork servers import torch while the first test file that names gradparity does.
 
     A suite that never names it starts no process, and opens no socket.
     """
@@ -92,7 +92,7 @@ class _Warmer:
         with suppress(Exception, pytest.fail.Exception):
             if "gradparity._public" in sys.modules or b"gradparity" in collector.path.read_bytes():
                 self._is_warm = True
-                import_module(_FORKING).fork_server_for(os.environ)
+                import_module(_FORKING).start_fork_servers(os.environ, 2)
 
 
 class _Recorder:

@@ -82,6 +82,16 @@ def ask(passes: Passes, replay: StepReplay, done: Pass, has_same_rows: bool) -> 
     return answer
 
 
+def ask_of_some(passes: Passes, replay: StepReplay, done: Pass) -> Answer:
+    """For a reference with as many rows as one rank. The others must ask as those that it has."""
+    linked = {part.source for own in passes.own_calls if own.link for part in own.link.parts}
+    calls = [each for by_rank in passes.rank_calls for each in by_rank if each in linked]
+    if not calls:
+        return Answer(why_not="one process has fewer rows, and could not be given the ranks'")
+    some = replace(passes, own=replace(passes.own, rank_calls=[calls]))
+    return ask(some, replace(replay, rank_starts=some.rank_starts()), done, has_same_rows=False)
+
+
 def is_whole_ratio(factor: float, close: float) -> bool:
     return 0 < factor < math.inf and abs(factor / _nearest_whole_ratio(factor) - 1) <= close
 

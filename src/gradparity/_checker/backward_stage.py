@@ -365,7 +365,7 @@ def _check_loss(attempt: Attempt, losses: Mapping[int, float], actual: Gathered 
     if result.passed:
         return
     mean = _as_tensors(losses, replay.outputs(attempt.done)[LOSS])
-    raise pass_mismatch([attempt.failure(actual).loss_finding(result, mean, losses)], attempt)
+    card.fail(pass_mismatch([attempt.failure(actual).loss_finding(result, mean, losses)], attempt))
 
 
 def check_grads(attempt: Attempt, actual: Gathered | None) -> Deferred | None:
@@ -383,7 +383,8 @@ def check_grads(attempt: Attempt, actual: Gathered | None) -> Deferred | None:
     )
     if failed and not may_be_mended:
         check.card.score("grad", replay.step, attempt.grads)
-        raise pass_mismatch(attempt.failure(actual).grad_findings(), attempt)
+        check.card.fail(pass_mismatch(attempt.failure(actual).grad_findings(), attempt))
+        return None
     check.card.score("grad", replay.step, passed)
     _note_what_widened(replay, passed)
     return Deferred([result.name for result in failed], failure) if failed else None

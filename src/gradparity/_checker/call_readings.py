@@ -18,6 +18,7 @@ from gradparity._checker.asking import (
     LEAST_GAP,
     Answer,
     ask,
+    ask_of_some,
     has_batch_norm,
     is_whole_ratio,
     snapped,
@@ -198,7 +199,10 @@ def _call_by_call(passes: Passes, data: Data, actual: Gathered | None) -> Tried:
     if actual is None:
         return _judged(replay, per_rank, None, outputs, {}, per_rank, Answer(1.0), {}, ())
 
-    answer = ask(passes, replay, per_rank, data.is_same)
+    if data.is_partial:
+        answer = ask_of_some(passes, replay, per_rank)
+    else:
+        answer = ask(passes, replay, per_rank, data.is_same)
     as_found = _typical_factor(actual, per_rank.grads)
     as_split = _scaled(starts, as_found) if answer.is_weighting else ()
     done = per_rank
@@ -321,7 +325,7 @@ def _leave_out_cancelled(passes: Passes, replayed: Tensors, done: Pass) -> None:
 def differs_by_chance(passes: Passes) -> bool:
     """Whether the reference's own gradients rightly differ from the ranks'."""
     is_random = passes.drew_numbers or any(own.is_handed for own in passes.own_calls)
-    return is_random or has_batch_norm(passes) or passes.check.history.hands_over
+    return is_random or has_batch_norm(passes) or passes.check.history.has_other_inputs
 
 
 def _difference(own: Tensors, replayed: Tensors) -> dict[str, Tensor]:

@@ -132,7 +132,7 @@ def _check_forward(passes: Passes, tried: Tried) -> None:
     attempt = tried.attempt
     passes.check.card.score("forward", passes.step, _by_output(attempt.loss))
     if failed := [result for result in attempt.loss if not result.passed]:
-        raise _call_failure(passes, tried, "forward", failed)
+        passes.check.card.fail(_call_failure(passes, tried, "forward", failed))
 
 
 def _call_failure(
@@ -167,7 +167,7 @@ def _check_gradients(passes: Passes, tried: Tried, data: Data, actual: Gathered 
         raise
     card.score("grad", passes.step, _by_output(tried.input_grads))
     if failed := [result for result in tried.input_grads if not result.passed]:
-        raise _call_failure(passes, tried, "grad", failed)
+        card.fail(_call_failure(passes, tried, "grad", failed))
     if tried.answer.gap:
         detail = (
             "the ranks are right about their own calls, but no weighting of those gives the "
@@ -175,7 +175,7 @@ def _check_gradients(passes: Passes, tried: Tried, data: Data, actual: Gathered 
             "other"
         )
         ranks = range(len(passes.events))
-        raise mismatch("grad", passes.step, "loss", ranks, "depends_on_split", detail)
+        card.fail(mismatch("grad", passes.step, "loss", ranks, "depends_on_split", detail))
     if card.exempt(
         "unseen_loss",
         "grad",

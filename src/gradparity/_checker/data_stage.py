@@ -1,69 +1,98 @@
-"""The `data` stage: the rows that a program gives its models on the two sides.
+"""The `data` stage: the samples that the ranks read, and the rows that their models get.
 
 [Note: Data]
+Most programs give one process other rows than the ranks, so the reference is handed the ranks'
+samples and draws. The pass is clean if its own code then makes the inputs of the ranks' models.
+Whether the ranks read the right samples is judged by their indices, in `samples.py`.
+
 Equal gradients prove equal data, however the rows were cut, padded or shared. So rows that differ
 decide nothing if one process gets the ranks' gradients all the same.
-
-Many programs draw their rows by rank, so that one process never has the same ones. If that is so
-from the first update on, the reference's models are handed the inputs of the ranks'.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from gradparity._checker import samples
 from gradparity._checker.plan import Check
 from gradparity._checker.rows import Rows, read_rows, rows_of
 from gradparity._checker.scorecard import Mismatch, mismatch
 from gradparity._events import BackwardDone, Call
 from gradparity._findings import Comparison
+from gradparity._reference.following import OtherWidth, Width, data_ranks, inputs_digest
 from gradparity._reference.found import OwnUpdate
+from gradparity._sources import Handed
+from gradparity._wording import counted, name_ranks
+
+# Ranks that each use all of one batch have twice its elements or more. Padding adds less.
+_USED_TWICE = 1.5
 
 
 @dataclass(frozen=True)
 class Data:
     is_same: bool
-    """Whether the reference's program has read the ranks' rows by itself."""
+    """Whether the reference's own code has made the inputs of the ranks' models."""
+    is_partial: bool = False
+    """Whether it has only as many rows as one rank."""
     fault: Mismatch | None = None
 
 
 def check_data(check: Check, events: Sequence[BackwardDone], own: OwnUpdate) -> Data:
     step = events[0].step
+    card = check.card
     history = check.history
-    handed = [each for each in own.calls if each.is_handed]
-    if handed and not history.had_same_rows:
-        history.hands_over = True
-    is_handed = any(_is_data(each.call) for each in handed)
+    handed = own.handed
     own_calls = [each.as_read for each in own.calls if _is_data(each.call)]
     rows = read_rows([_data_of(event) for event in events], own_calls)
-    if rows is not None:
-        _remember(check, events, rows)
-    if rows is not None and not rows.agree and (fault := _fault(check, step, rows)):
-        return Data(is_same=False, fault=fault)
-    is_same = not is_handed and (rows is None or rows.agree)
-    if not is_same:
+    is_partial = rows is not None and not rows.agree and rows.is_one_ranks_share()
+    _require_distinct_inputs(check, events)
+    if not step and rows is not None:
+        _require_right_width(own, rows, is_partial)
+    has_all_samples = _check_samples(check, events, own_calls, handed)
+
+    has_other_inputs = any(each.is_handed and _is_data(each.call) for each in own.calls)
+    history.hands_over |= handed.has_changed and not (handed.is_unshown and history.had_same_rows)
+    if any(each.is_handed for each in own.calls) and not history.had_same_rows:
         history.hands_over = True
-        check.card.exempt("handed_over", "data", step, ["rows"], evidence=is_handed)
-        check.card.caveat(
-            "unseen_data",
-            "One process draws other rows than the ranks. Rows that no rank reads, or that the "
-            "ranks prepare wrongly, went unchecked.",
-        )
-    return Data(is_same)
+    if rows is not None:
+        _remember(check, events, rows, handed)
+        fault = _fault(check, step, rows, own, is_partial)
+        if fault is not None and not card.is_waived(fault.findings[0]):
+            if rows.agree:
+                raise fault
+            return Data(is_same=False, fault=fault)
+        if fault is not None:
+            card.fail(fault)
+        has_other_inputs |= not rows.agree
+    history.hands_over |= has_other_inputs
+    history.has_other_inputs |= has_other_inputs
+    history.follows_some_ranks |= is_partial
+    is_same = not has_other_inputs and not (handed.is_incomplete and history.hands_over)
+    is_shown = is_same and has_all_samples and not handed.is_unshown
+    _remark(check, step, handed, is_shown, rows if is_partial else None)
+    return Data(is_same, is_partial)
 
 
 def check_rows_after_restart(
     check: Check, killed: Sequence[BackwardDone], events: Sequence[BackwardDone]
 ) -> None:
-    """Where the reference has rows of its own, only the ranks' past can show a lost position."""
+    """The reference is given the ranks' rows, so only their own past can show a lost position."""
     calls = [_data_of(event) for event in events]
-    if list(map(rows_of, calls)) == [rows_of(_data_of(event)) for event in killed]:
+    before = [_data_of(event) for event in killed]
+    if list(map(rows_of, calls)) == list(map(rows_of, before)):
         return
-    rows = read_rows(calls, calls[0])
-    if rows is not None and (earlier := check.history.first_to_have(rows)) is not None:
+    rows = read_rows(calls, [call for own in before for call in own])
+    if rows is None or (len(events) != len(killed) and set(rows.together) == set(rows.reference)):
+        return
+    detail = "" if check.history.hands_over else "the ranks read other rows than they would have"
+    if (earlier := check.history.first_to_have(rows)) is not None:
         detail = f"the ranks read rows of update {earlier} again"
-        raise mismatch("data", events[0].step, "rows", range(len(events)), "other_data", detail)
+    if detail:
+        step = events[0].step
+        check.card.fail(mismatch("data", step, "rows", range(len(events)), "other_data", detail))
+        check.history.start_over()
+        return
     check.card.caveat(
         "repeated_randomness",
         "After the restart the ranks drew other rows than they would have, so the state of what "
@@ -80,9 +109,48 @@ def _data_of(event: BackwardDone) -> list[Call]:
     return list(filter(_is_data, event.calls or ()))
 
 
-def _remember(check: Check, events: Iterable[BackwardDone], rows: Rows) -> None:
-    step = next(iter(events)).step
-    earlier = check.history.add(step, rows)
+def _require_distinct_inputs(check: Check, events: Sequence[BackwardDone]) -> None:
+    """Data ranks with the same rows add nothing, and would hide a missing reduction."""
+    digests = {rank: inputs_digest(events[rank]) for rank in data_ranks(check.layout)}
+    found = list(digests.values())
+    if twins := [rank for rank, each in digests.items() if each and found.count(each) > 1]:
+        detail = f"{name_ranks(twins)} read the same rows, and each does all the work on them"
+        check.card.fail(mismatch("data", events[0].step, "rows", twins, "duplicated_data", detail))
+
+
+def _require_right_width(own: OwnUpdate, rows: Rows, is_partial: bool) -> None:
+    """See `Width`."""
+    if own.handed.widened and not rows.agree and rows.other_size():
+        raise OtherWidth(Width.OWN)
+    if is_partial and own.handed.has_spare_draws and own.width is Width.LOADERS:
+        raise OtherWidth(Width.DRAWS)
+
+
+def _check_samples(
+    check: Check, events: Sequence[BackwardDone], own_calls: Sequence[Call], handed: Handed
+) -> bool:
+    """Returns whether the ranks keep to the samples that one process trains on."""
+    step = events[0].step
+    ranks = data_ranks(check.layout)
+    used = _count_elements(call for rank in ranks for call in _data_of(events[rank]))
+    cuts_batches = used < _USED_TWICE * _count_elements(own_calls) and not handed.is_incomplete
+    keeps_to_them = True
+    for own, everyones in handed.epochs:
+        by_rank = {rank: everyones[rank] for rank in ranks if rank in everyones}
+        if fault := samples.find_fault(own, by_rank, cuts_batches):
+            check.card.fail(mismatch("data", step, "samples", by_rank, *fault))
+        else:
+            keeps_to_them &= not samples.leaves_own_samples(own, by_rank)
+    return keeps_to_them
+
+
+def _count_elements(calls: Iterable[Call]) -> int:
+    return sum(tensor.numel() for call in calls for tensor in call.inputs.values())
+
+
+def _remember(check: Check, events: Sequence[BackwardDone], rows: Rows, handed: Handed) -> None:
+    step = events[0].step
+    earlier = check.history.add(step, rows, are_the_ranks=bool(handed.repeated))
     if earlier is not None and any(event.repeats_order for event in events):
         check.card.caveat(
             "repeated_data",
@@ -90,26 +158,76 @@ def _remember(check: Check, events: Iterable[BackwardDone], rows: Rows) -> None:
             "Call sampler.set_epoch(epoch) before each.",
         )
     if rows.agree:
-        check.history.had_same_rows = True
+        check.history.had_same_rows |= not handed.has_changed
         check.card.comparisons.append(Comparison("data", step, "rows", 0.0, 0.0, ""))
 
 
-def _fault(check: Check, step: int, rows: Rows) -> Mismatch | None:
+def _fault(
+    check: Check, step: int, rows: Rows, own: OwnUpdate, is_partial: bool
+) -> Mismatch | None:
     """`None` if the ranks may merely have drawn another batch of the right size."""
     history = check.history
+    handed = own.handed
 
-    def fault(cause: str, detail: str) -> Mismatch:
-        return mismatch("data", step, "rows", range(len(rows.by_rank)), cause, detail)
+    def fault(cause: str, detail: str, ranks: Iterable[int] = ()) -> Mismatch:
+        return mismatch("data", step, "rows", ranks or range(len(rows.by_rank)), cause, detail)
 
-    if detail := rows.duplication():
+    has_left_own_rows = history.had_same_rows and not history.hands_over
+    if rows.agree:
+        if handed.is_unshown and has_left_own_rows:
+            return fault("other_data", "the ranks had the reference's rows, and now read others")
+        detail = history.rereading() if handed.repeated else ""
+        return fault("duplicated_data", detail) if detail else None
+    if detail := replace(
+        rows, reference=rows.together if is_partial else rows.reference
+    ).duplication():
         return fault("duplicated_data", detail)
-    if detail := rows.other_size():
+    if not is_partial and (detail := rows.other_size()):
         return fault("other_data", detail)
-    if history.had_same_rows and not history.hands_over:
+    if has_left_own_rows and not (own.drew_in_loop and handed.has_batches):
         detail = rows.difference()
         if (earlier := history.first_with(rows)) not in (None, step):
             detail += f", and have those of update {earlier} again"
         return fault("other_data", detail)
-    if detail := history.rereading():
+    is_all_handed = handed.has_batches and not (handed.is_incomplete or own.drew_in_loop)
+    if is_all_handed and not is_partial and (strangers := rows.strangers()):
+        detail = "they make other inputs of their samples than one process and the other ranks do"
+        return fault("other_data", detail, strangers)
+    if not handed.has_batches and (detail := history.rereading()):
         return fault("duplicated_data", detail)
     return None
+
+
+def _remark(check: Check, step: int, handed: Handed, is_shown: bool, partial: Rows | None) -> None:
+    card = check.card
+    card.exempt("handed_over", "data", step, ["rows"], evidence=handed.has_changed or not is_shown)
+    card.caveat(
+        "shared_randomness",
+        "Data ranks draw the same numbers at {}, which the rows of one batch would not. Seed them "
+        "by rank.",
+        handed.shared,
+    )
+    card.caveat(
+        "repeated_randomness",
+        "The ranks draw numbers at {} that they have drawn before, and one process does not.",
+        handed.repeated,
+    )
+    if handed.widened:
+        card.note(
+            "A rank's batch has {} rows, as that of one process has. The reference was given the "
+            "{} of all ranks. If the program computes anything else from that size, such as a "
+            "learning rate, make it the same in total, as with {{N/ranks}}.".format(*handed.widened)
+        )
+    if partial is not None:
+        card.caveat(
+            "unseen_data",
+            f"An update has {counted(len(partial.together), 'row')} on the ranks together, and "
+            f"{len(partial.reference)} in the reference, which could not take them all. So the "
+            "ranks were held to the mean of what it does with one rank's rows.",
+        )
+    elif not is_shown:
+        card.caveat(
+            "unseen_data",
+            "One process has other rows than the ranks, and theirs could not be shown to come from "
+            "its data. Rows that no rank reads, or that the ranks prepare wrongly, went unchecked.",
+        )

@@ -140,7 +140,8 @@ def _check_late_reduction(
     results = compare(actual, expected, rule)
     is_mended = all(result.passed for result in results)
     if not card.exempt("late_reduction", "grad", step, backward.deferred.names, evidence=is_mended):
-        raise backward.deferred.failure()
+        card.fail(backward.deferred.failure())
+        return
     card.score("after_backward", step, results)
     card.rate(results)
     if _differ(own, backward.own):

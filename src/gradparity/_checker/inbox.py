@@ -68,7 +68,7 @@ class Recordings:
                 cause="collective_mismatch",
                 detail=mismatch.detail,
             )
-            raise Mismatch([finding])
+            self.card.fail(Mismatch([finding]))
 
     def start_over(self, layout: Layout) -> None:
         """For new ranks, whose collectives do not go on from those of the killed ones."""

@@ -1,6 +1,6 @@
 """What is fixed for the whole of one check, and what passes from one step to the next."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -66,6 +66,8 @@ class Check:
         earlier = otherwise.by_rank if otherwise is not None else {}
         shards = {r: earlier.get(r, {}) if s is None else s for r, s in enumerate(by_rank)}
         plain = self.reference.plain
+        if self.card.unshared:
+            shards = _without_replicas(shards, self.card.unshared)
         return Gathered(shards, self.layout, plain.first_names, device=plain.device)
 
     def buffers_of(self, by_rank: Sequence[Shards], dp_rank: int) -> Gathered:
@@ -88,6 +90,19 @@ class Check:
 
     def evidence(self, micro_batches: int | None = None, **known: Any) -> Evidence:
         return Evidence(self.layout, micro_batches or self.plan.accumulate, **known)
+
+
+def _without_replicas(by_rank: Mapping[int, Shards], names: Container[str]) -> dict[int, Shards]:
+    firsts: dict[object, int] = {}
+    kept: dict[int, Shards] = {}
+    for rank, shards in by_rank.items():
+        kept[rank] = {
+            name: shard
+            for name, shard in shards.items()
+            if name not in names
+            or firsts.setdefault((name, shard.box, shard.span, shard.term), rank) == rank
+        }
+    return kept
 
 
 @dataclass(frozen=True, kw_only=True)

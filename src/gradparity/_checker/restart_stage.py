@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from gradparity._checker.plan import Check, State
-from gradparity._checker.scorecard import Mismatch, Scorecard
+from gradparity._checker.scorecard import Mismatch, Scorecard, mismatch
 from gradparity._diagnosis.diagnose import diagnose
 from gradparity._events import BackwardDone, SetupDone
 from gradparity._findings import Finding
@@ -59,17 +58,30 @@ def check_restart(
         for result in compare(after, expected, as_on_some_rank)
     ]
     card.score("restart", step, [replace(result, replicas=1) for result in results])
-    if not (failed := [result for result in results if not result.passed]):
-        return replace(
-            state,
-            params=check.gathered(event.params for event in events),
-            buffers=[event.buffers for event in events],
-            attributes=[state.attributes[0]] * check.layout.dp_size,
-        )
-    present = weights_digest(after.tensors(), weights)
-    same = [update for update, known in earlier.items() if known == present and update < step]
-    findings = diagnose("restart", step, failed, after, expected, check.evidence())
-    raise Mismatch([_explained(f, f.name in weights, same[-1] if same else None) for f in findings])
+    if failed := [result for result in results if not result.passed]:
+        present = weights_digest(after.tensors(), weights)
+        same = [update for update, known in earlier.items() if known == present and update < step]
+        same_as = same[-1] if same else None
+        findings = diagnose("restart", step, failed, after, expected, check.evidence())
+        card.fail(Mismatch([_explained(f, f.name in weights, same_as) for f in findings]))
+        check.reference.plain.load_params(after.tensors())
+    return replace(
+        state,
+        params=check.gathered(event.params for event in events),
+        buffers=[event.buffers for event in events],
+        attributes=[state.attributes[0]] * check.layout.dp_size,
+    )
+
+
+def check_scaler(
+    card: Scorecard, killed: Sequence[BackwardDone], restarted: Sequence[BackwardDone]
+) -> None:
+    """Takes the passes of one update, as the old ranks and the new ones made it."""
+    before = killed[0].scaler
+    ranks = [rank for rank, event in enumerate(restarted) if event.scaler != before]
+    if ranks:
+        detail = f"its state is {dict(restarted[ranks[0]].scaler)}, and was {dict(before)}"
+        card.fail(mismatch("restart", killed[0].step, "GradScaler", ranks, "not_restored", detail))
 
 
 def _explained(finding: Finding, is_weight: bool, same_as: int | None) -> Finding:
@@ -107,16 +119,20 @@ def remark_on_random_state(
     card: Scorecard, killed: Sequence[BackwardDone], restarted: Sequence[BackwardDone]
 ) -> None:
     """Takes the passes of one update, as the old ranks and the new ones made it."""
-    before = next((call for call in killed[0].calls or () if call.drew_numbers), None)
-    after = next((call for call in restarted[0].calls or () if call.drew_numbers), None)
-    if before is None or after is None:
-        return
-    states = [
-        each.cpu if each.cuda is None else each.cuda for each in (before.random, after.random)
-    ]
-    if not torch.equal(*states):
-        card.caveat(
-            "repeated_randomness",
-            "The random state was not restored after the restart, so dropout's masks start over. "
-            "Save and load the generators' state with the checkpoint.",
-        )
+    # Other ranks cannot each have their own state back, and so only the first is held to it.
+    count = len(killed) if len(killed) == len(restarted) else 1
+    pairs = enumerate(zip(killed[:count], restarted[:count], strict=True))
+    card.caveat(
+        "repeated_randomness",
+        "The random state of rank {} was not restored after the restart, so dropout's masks start "
+        "over. Save and load each rank's generators with the checkpoint.",
+        [rank for rank, (old, new) in pairs if _first_state(old) != _first_state(new)],
+    )
+
+
+def _first_state(event: BackwardDone) -> str:
+    """That of torch's generator, at the first call that drew numbers."""
+    random = next((call.random for call in event.calls or () if call.drew_numbers), None)
+    if random is None:
+        return ""
+    return digest(random.cpu if random.cuda is None else random.cuda)

@@ -76,6 +76,17 @@ class Rows:
             f"{len(self.reference)} in the reference"
         )
 
+    def is_one_ranks_share(self) -> bool:
+        sizes = {len(self.by_rank[rank]) for rank in self.distinct_ranks}
+        return len(self.distinct_ranks) > 1 and sizes == {len(self.reference)}
+
+    def strangers(self) -> list[int]:
+        """The ranks that have none of the reference's rows, if all others have only such."""
+        own = set(self.reference)
+        strangers = [rank for rank, rows in enumerate(self.by_rank) if own.isdisjoint(rows)]
+        others = [rows for rank, rows in enumerate(self.by_rank) if rank not in strangers]
+        return strangers if others and all(map(own.issuperset, others)) else []
+
     def difference(self) -> str:
         lost = sum((Counter(self.reference) - Counter(self.together)).values())
         return f"the ranks lack {lost} of the reference's {counted(len(self.reference), 'row')}"
@@ -175,17 +186,30 @@ class History:
     """Whether the two sides have read the same rows in any update."""
     hands_over: bool = False
     """Whether the reference draws other rows, and so gets the ranks'."""
+    has_other_inputs: bool = False
+    """Whether, even so, its own code has not made the inputs of the ranks' models."""
+    follows_some_ranks: bool = False
+    """Whether each rank has as many rows as the reference, which cannot take them all."""
 
-    def add(self, step: int, rows: Rows) -> int | None:
-        """Returns the earlier update, if any, in which the ranks had these very rows."""
+    def add(self, step: int, rows: Rows, are_the_ranks: bool) -> int | None:
+        """Returns the earlier update, if any, in which the ranks had these very rows.
+
+        `are_the_ranks` says that the reference has been given rows that it would not have repeated.
+        """
         earlier = self.first_with(rows)
         if self._on_ranks.total() < _MOST_REMEMBERED_ROWS:
             self._updates.setdefault(_key(rows), step)
             for row in rows.together:
                 self._first_read.setdefault(row, step)
             self._on_ranks.update(set(rows.together))
-            self._in_reference.update(set(rows.reference))
+            self._in_reference.update(() if are_the_ranks else set(rows.reference))
         return earlier
+
+    def start_over(self) -> None:
+        """After a difference that was waived, so that it is not found again as another."""
+        self.hands_over = True
+        self._on_ranks.clear()
+        self._in_reference.clear()
 
     def first_with(self, rows: Rows) -> int | None:
         return self._updates.get(_key(rows))

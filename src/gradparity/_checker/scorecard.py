@@ -10,6 +10,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 
 from gradparity._diagnosis.diagnose import diagnose
 from gradparity._diagnosis.failure import Evidence
@@ -42,8 +43,10 @@ EXEMPTIONS = {
     "setting_by_hand": "the update is right, and would be wrong if the setting were all there is",
     "other_rounding": "the optimizer need not round to nearest, and its errors scatter",
     "pooled_buffer": "the buffer is not that of the rank's own batch",
-    "handed_over": "one process draws other rows, so the reference was given the ranks' inputs",
+    "handed_over": "one process reads other rows, so the reference was given the ranks'",
     "beyond_calls": "the calls of its models do not explain the reference's own gradient either",
+    "drawn_otherwise": "the reference's first values come from draws that the ranks did not share",
+    "waived": "Options(waive=...) names its cause",
     "first_rank_only": "between updates the program computes it, perhaps from buffers that differ",
 }
 _MOST_SUBJECTS = 4
@@ -98,6 +101,8 @@ class Scorecard:
         self.active_hooks: set[str] = set()
         """The reference's hooks that changed something."""
         self.differing_buffers: set[str] = set()
+        self.unshared: set[str] = set()
+        """The tensors whose replicas are let differ, so that only the first one is compared."""
         self.readings: dict[str, None] = {}
         """How the reference read the batches."""
         self.masks_cannot_match = False
@@ -133,6 +138,30 @@ class Scorecard:
         """Ends a check that would prove nothing, unless the user has waived that."""
         if name not in self._waived:
             raise HealthCheckError(name, reason)
+
+    def fail(self, failure: Mismatch) -> None:
+        """Raises it with the findings that the user has not waived. If it returns, there are none.
+
+        The caller then goes on from the ranks' values, as it would after a pass.
+        """
+        left = []
+        for finding in failure.findings:
+            detail = f"Options(waive=...) names its cause, {finding.cause}"
+            where = finding.stage, finding.step, [finding.name]
+            if not self.exempt("waived", *where, evidence=self.is_waived(finding), detail=detail):
+                left.append(finding)
+            elif finding.cause in ("replicas_differ", "not_reduced"):
+                self.unshared.add(finding.name)
+        if left:
+            failure.findings = left
+            raise failure
+
+    def is_waived(self, finding: Finding) -> bool:
+        waivers = (waiver.partition(":") for waiver in self._waived)
+        return any(
+            cause == finding.cause and fnmatchcase(finding.name.lower(), pattern.lower() or "*")
+            for cause, _, pattern in waivers
+        )
 
     def exempt(
         self,
@@ -170,8 +199,11 @@ class Scorecard:
     ) -> None:
         """Raises `Mismatch`, with the causes, if any result fails. A pass is left to `score`."""
         if failed := [result for result in results if not result.passed]:
-            self.score(stage, step, results)
-            raise Mismatch(diagnose(stage, step, failed, actual, expected, evidence))
+            try:
+                self.fail(Mismatch(diagnose(stage, step, failed, actual, expected, evidence)))
+            except Mismatch:
+                self.score(stage, step, results)
+                raise
 
     def score(self, stage: str, step: int, results: Sequence[Result]) -> None:
         """Puts a stage's results into the report, once."""

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import partial
 
@@ -15,12 +15,10 @@ from gradparity._diagnosis.diagnose import diagnose
 from gradparity._events import Overrides, SetupDone
 from gradparity._findings import Finding
 from gradparity._randomness import derive_seed
-from gradparity._reference import compat
 from gradparity._reference.built import BuiltReference
 from gradparity._reference.recipe import build_model
 from gradparity._shards.assemble import FullTensor, Gathered, same_bits
-from gradparity._shards.compat import is_quantized, own_buffers, plain_data
-from gradparity._shards.names import join
+from gradparity._shards.compat import is_quantized, plain_data
 from gradparity._shards.quantized import quantized_again
 from gradparity._shards.reader import ParamFacts
 from gradparity._tolerance.compare import compare, eps
@@ -34,7 +32,7 @@ def check_setup(check: Check, reference: BuiltReference, events: Sequence[SetupD
     actual = check.gathered({**event.params, **event.buffers} for event in events)
     own = plain.values() | plain.buffers()
     _require_real_shards(actual, own)
-    found = _structure_findings(check, events, actual, own)
+    found = structure_findings(check, events, actual, own)
     expected = {name: tensor for name, tensor in own.items() if name not in found}
     _adopt_own_init(check, reference, actual, expected)
     _round_to_declared_storage(check, actual, expected)
@@ -46,42 +44,16 @@ def check_setup(check: Check, reference: BuiltReference, events: Sequence[SetupD
         if detail := _quantized_otherwise(plain.params[name], actual.get(name)):
             found[name] = replace(found[name], cause="precision", factor=None, detail=detail)
     if found:
-        raise Mismatch([found[name] for name in dict.fromkeys([*own, *found]) if name in found])
+        in_order = dict.fromkeys([*own, *found])
+        check.card.fail(Mismatch([found[name] for name in in_order if name in found]))
     params = check.gathered(event.params for event in events)
-    if check.overrides.own_init or check.storage_eps:
+    if check.overrides.own_init or check.storage_eps or found:
         plain.load_params(params.tensors())
     return State(
         params=params,
         buffers=[event.buffers for event in events],
         attributes=[plain.attributes()] * check.layout.dp_size,
     )
-
-
-def check_new_tensors(check: Check, events: Sequence[SetupDone], known: Container[str]) -> None:
-    """A program chooses its own first values, so each replica is held to the first one."""
-    step = events[0].step
-    plain = check.reference.plain
-    # A dry run on a rank's own rows moves these, and training never reads them. A model that
-    # comes to light later, such as an average, has them from the rank's trained one.
-    statistics = {
-        join(name, leaf)
-        for module, name in plain.module_names.items()
-        if isinstance(module, compat.BatchNorm) and (module.training or step)
-        for leaf in own_buffers(module)
-    }
-    new = {
-        name: tensor
-        for name, tensor in (plain.values() | plain.buffers()).items()
-        if name not in known and name not in statistics
-    }
-    by_rank = ({**event.params, **event.buffers} for event in events)
-    actual = check.gathered({n: s for n, s in shards.items() if n in new} for shards in by_rank)
-    if found := _structure_findings(check, events, actual, new):
-        raise Mismatch([replace(finding, step=step) for finding in found.values()])
-    expected = actual.tensors()
-    results = compare(actual, expected, partial(exactly, expected))
-    check.card.conclude("setup", step, results, actual, expected, check.evidence())
-    check.card.score("setup", step, results)
 
 
 def with_set_up(check: Check, events: Sequence[SetupDone]) -> Check:
@@ -212,7 +184,7 @@ def _round_to_declared_storage(check: Check, actual: Gathered, expected: dict[st
         expected.update({name: expected[name].to(storage) for name in stored})
 
 
-def _structure_findings(
+def structure_findings(
     check: Check, events: Sequence[SetupDone], actual: Gathered, own: Mapping[str, Tensor]
 ) -> dict[str, Finding]:
     """At most one finding for each tensor, for what differs other than its values."""

@@ -1,7 +1,7 @@
 """The `update` stage: the optimizer's step, its settings and its state."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -107,7 +107,7 @@ class UpdateCheck:
             r for r in range(len(views)) if not self.card.has_drift or not self.layout.model_rank(r)
         ]
         if differences := self._state_differences(step, views, ranks, None):
-            raise Mismatch(with_optimizer_causes([], differences, step))
+            self.card.fail(Mismatch(with_optimizer_causes([], differences, step)))
 
     def remark_on_blunt_updates(self, are_weights_coarser: bool) -> None:
         self._rounded_away.remark(self.card)
@@ -206,15 +206,18 @@ class UpdateCheck:
             findings = with_quantized_state_explained(findings, update.views, stepper.states())
         if self.declared is None and any("Muon" in s.classes[0] for s in settings.values()):
             findings = _with_muon_explained(findings, compared(torch.bfloat16, {}), differences)
-        raise self._failure(update.step, results, findings)
-
-    def _failure(
-        self, step: int, results: Sequence[Result], findings: Sequence[Finding]
-    ) -> Mismatch:
         by_name = {finding.name: finding for finding in findings}
+        try:
+            self.card.fail(Mismatch([by_name[r.name] for r in results if r.name in by_name]))
+        except Mismatch:
+            self._score_failure(update.step, results, by_name)
+            raise
+        return results
+
+    def _score_failure(self, step: int, results: Sequence[Result], names: Container[str]) -> None:
         failing = Verdict(math.inf, 0.0)
         scored = [
-            replace(r, verdict=failing) if r.passed and r.name in by_name else r for r in results
+            replace(r, verdict=failing) if r.passed and r.name in names else r for r in results
         ]
         self.card.score("update", step, scored)
         if self.has_own_step:
@@ -222,7 +225,6 @@ class UpdateCheck:
                 "If Setup(step=...) changes the gradients before it steps, as an engine that clips "
                 "does, give the reference the same with after_backward."
             )
-        return Mismatch([by_name[result.name] for result in results if result.name in by_name])
 
     def _is_same_code(self, update: Update, settings: Mapping[str, Settings]) -> bool:
         own = [(name, own) for view in update.views for name, own in view.settings.items()]

@@ -82,6 +82,15 @@ ADVICE = {
         "The ranks do not read what one process reads: check the batch size and accumulation for "
         "each world size, a sampler that is sharded twice, and where a restart resumes the epoch."
     ),
+    "first_values": (
+        "The ranks do not start from what one process starts from: load with strict=True to find "
+        "keys that do not match, such as those without DDP's 'module.' prefix, and fill constant "
+        "buffers again after to_empty."
+    ),
+    "no_process_group": (
+        "Each rank trains alone: call init_process_group, or tell the framework to use several "
+        "processes. On a CPU, some fall back to one without a word."
+    ),
     "not_restored": (
         "The checkpoint did not bring it back: load with strict=True to find keys that do not "
         "match, such as those with DDP's 'module.' prefix, and check which checkpoint is read."

@@ -9,14 +9,15 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import partial, wraps
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data import _utils, dataloader
 
 from gradparity._compat import Function, require, uncompiled
 from gradparity._nested import map_tensors
@@ -29,6 +30,9 @@ AroundClipping = Callable[[list[Tensor], Clip, Callable[[], Any]], Any]
 """`around(parameters, clip, do_it)`."""
 
 _OWN_PACKAGE = __name__.partition(".")[0]
+
+MOVES: dict[Any, int] = {torch.device: 0, Tensor.to: 1, torch._C._nn._parse_to: 0}
+"""The functions that take a device by position, each with that position."""
 
 
 @dataclass
@@ -81,6 +85,24 @@ def never_a_frame(function: Function) -> Function:
     """Dynamo does not compile it by itself, and yet breaks no graph where it traces into it."""
     vars(uncompiled(function, callees=False)).pop("_torchdynamo_disable", None)
     return function
+
+
+@contextmanager
+def modes_taken_out(*modes: Any) -> Iterator[None]:
+    """Leaves those of the program in force, wherever in the stack they are."""
+    stack = torch.overrides._get_current_function_mode_stack()
+    _set_modes([mode for mode in stack if not any(mode is each for each in modes)])
+    try:
+        yield
+    finally:
+        _set_modes(stack)
+
+
+def _set_modes(stack: Iterable[Any]) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch.overrides._pop_mode()
+    for mode in stack:
+        torch.overrides._push_mode(mode)
 
 
 def around_lightnings_step(calls: ModuleCalls) -> None:
@@ -260,6 +282,91 @@ def holder_of(tensors: Mapping[str, Tensor]) -> nn.Module:
     holder = nn.Module()
     holder._parameters.update(tensors)  # type: ignore[arg-type]
     return holder
+
+
+def is_ordinary(value: object) -> TypeGuard[Tensor]:
+    """Whether it is a dense tensor with values, and of no subclass."""
+    if type(value) is not Tensor and type(value) is not nn.Parameter:
+        return False
+    return value.layout == torch.strided and not (value.is_meta or value.is_nested)
+
+
+def on_new_modules(notify: Callable[[nn.Module], None]) -> None:
+    """For each that gets a parameter, and for each copy, which gets them all at once."""
+
+    def on_parameter(module: nn.Module, name: str, param: Any) -> None:
+        if not torch.compiler.is_compiling():
+            notify(module)
+
+    def wrapper(restore: Any) -> Any:
+        def watched(module: nn.Module, state: Any) -> None:
+            restore(module, state)
+            notify(module)
+
+        return watched
+
+    nn.modules.module.register_module_parameter_registration_hook(on_parameter)
+    wrap(nn.Module, "__setstate__", wrapper)
+
+
+class LoaderState:
+    """Of the iterator of a `DataLoader`."""
+
+    def __init__(self, iterator: Any, loader: Any) -> None:
+        self.dataset = loader.dataset
+        self.sampler = iterator._index_sampler
+        self.is_batched: bool = iterator._auto_collation
+        self.collate = loader.collate_fn
+        self.is_in_order: bool = loader.in_order or not loader.num_workers
+        self.running: Any = None
+        """For the watcher. It is `None` again at the start of each epoch."""
+
+
+def around_loading(
+    before_index: Callable[[LoaderState], Callable[[Any], None]],
+    around_batch: Callable[[LoaderState, Callable[[], Any]], Any],
+) -> None:
+    """What `before_index` returns is given the sampler's next indices."""
+
+    def starting(start: Any) -> Any:
+        @wraps(start)
+        def watched(iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+            start(iterator, loader, *args, **kwargs)
+            iterator._watched = LoaderState(iterator, loader)
+
+        return watched
+
+    def sampling(next_index: Any) -> Any:
+        def watched(iterator: Any) -> Any:
+            note = before_index(iterator._watched)
+            given = next_index(iterator)
+            note(given)
+            return given
+
+        return watched
+
+    def loading(next_batch: Any) -> Any:
+        return lambda iterator: around_batch(iterator._watched, partial(next_batch, iterator))
+
+    kind = require(dataloader, "_BaseDataLoaderIter")
+    wrap(kind, "__init__", starting)
+    wrap(kind, "_reset", starting)
+    wrap(kind, "_next_index", sampling)
+    wrap(kind, "__next__", loading)
+
+
+def fetch(dataset: Any, indices: list[int], collate: Callable[[Any], Any]) -> Any:
+    return _utils.fetch._MapDatasetFetcher(dataset, True, collate, False).fetch(indices)
+
+
+def scaler_state(scaler: GradScaler | None) -> dict[str, float]:
+    """What it has learned in training."""
+    state = {} if scaler is None else scaler.state_dict()
+    return {name: state[name] for name in ("scale", "_growth_tracker") if name in state}
+
+
+def on_starting_cuda(instead: Callable[[], None]) -> None:
+    torch.cuda._lazy_init = instead
 
 
 def tcp_store(port: int, listening_socket: int) -> Any:

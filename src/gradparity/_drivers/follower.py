@@ -7,47 +7,47 @@ program's own loss code goes on from those. Before each update it gives the chec
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from gradparity._drivers import compat
+from gradparity._drivers import compat, first_values
 from gradparity._drivers.calls import Arguments
 from gradparity._drivers.gradients import Read
 from gradparity._drivers.models import Changes, copied
+from gradparity._drivers.sources import FollowedSources
 from gradparity._drivers.turns import Turns
 from gradparity._drivers.watcher import Watcher
-from gradparity._events import Call, Ended, ModelKey, Naming
+from gradparity._events import Call, Ended
 from gradparity._launch.isolation import keeping_generators
 from gradparity._reference.calls import OwnCall, Setting
 from gradparity._reference.compat import drop_gathered_weights, keeping_versions
-from gradparity._reference.following import Link, RankCall, Rows, first_replica, is_same_input
-from gradparity._reference.found import OwnUpdate, Stop
+from gradparity._reference.following import (
+    Lead,
+    Link,
+    RankCall,
+    Rows,
+    Width,
+    first_replica,
+    is_same_input,
+)
+from gradparity._reference.found import FirstValue, OwnUpdate, Stop
 from gradparity._reference.wrapped import read_attributes, whole, whole_view, write_attributes
-from gradparity._shards.assemble import FirstReplicas
+from gradparity._shards.assemble import FirstReplicas, same_bits
 from gradparity._shards.compat import is_quantized, local_part, plain_data
 from gradparity._shards.quantized import write_quantized
 from gradparity._shards.reader import Slot
+from gradparity._tolerance.compare import eps, first_bound
 from gradparity._tolerance.distance import common_factor, gap
 from gradparity._tolerance.noise import Tensors
 
 # Outputs that differ by more than this share came from other masks or other statistics.
 _OTHER_OUTPUT = 0.03
 _PROPORTIONAL = 0.01
-
-
-@dataclass(frozen=True)
-class Lead:
-    """What the ranks did in the update that the program is about to make."""
-
-    namings: Mapping[ModelKey, Naming]
-    values: Tensors
-    """Their weights and buffers when its pass began."""
-    calls: Sequence[Sequence[RankCall]]
 
 
 class Leader(Protocol):
@@ -58,8 +58,14 @@ class Leader(Protocol):
 
 
 class Follower(Watcher):
-    def __init__(self, device: torch.device, leader: Leader, turns: Turns) -> None:
+    sources: FollowedSources
+
+    def __init__(self, device: torch.device, leader: Leader, turns: Turns, width: Width) -> None:
         super().__init__(device)
+        self.sources = FollowedSources(self, leader.lead, width)
+        self._width = width
+        self._first_values: dict[str, FirstValue] = {}
+        self._constants: set[str] = set()
         self._leader = leader
         self._turns = turns
         self._lead: Lead | None = None
@@ -82,8 +88,8 @@ class Follower(Watcher):
 
     # In the program's thread.
 
-    def install(self) -> None:
-        super().install()
+    def install(self, replaced: Mapping[Any, Any]) -> None:
+        super().install(replaced)
         compat.make_ddp_inert()
 
     def refuse(self, reason: str) -> NoReturn:
@@ -94,7 +100,8 @@ class Follower(Watcher):
         if self._lead is None:
             return
         self.models.namings.update(self._lead.namings)
-        self.models.apply_namings()
+        if self.models.apply_namings() and not self.step:
+            self._compare_constants(self._lead.constants)
         if begins:
             self._rows = Rows.of(self._lead.calls, self.step)
             self._loaded = set(self._followed)
@@ -116,7 +123,7 @@ class Follower(Watcher):
         self._own[call.number] = OwnCall(
             call=call,
             as_read=as_read,
-            function=partial(function, module),
+            function=partial(self._repeat, function, module),
             arguments=arguments.structure,
             setting=Setting.read(self.device),
             attributes=read_attributes(module.modules()),
@@ -175,6 +182,8 @@ class Follower(Watcher):
         slots = self.models.slots()
         buffers = self.models.buffers()
         written = self._after_calls.find(buffers) if self.window.calls else []
+        handed = self.sources.end_update(self._rows.are_all_taken())
+        is_misplaced = handed.has_joined_draws and not self._rows.is_in_turns
         own = OwnUpdate(
             model=self.models.collection,
             names=self.models.names,
@@ -193,7 +202,12 @@ class Follower(Watcher):
             overflowed=grads.overflowed,
             clippings=grads.clippings,
             loss=self.loss(),
-            drew_in_loop=self.window.drew_in_loop,
+            drew_in_loop=self.window.drew_in_loop or handed.has_spare_draws or is_misplaced,
+            handed=handed,
+            width=self._width,
+            first_values={} if self.step else self._first_values,
+            draws=self.sources.made,
+            idle=self.models.idle_names(),
             written_weights=whole(self.weights.take(self.models.weights())),
             written_buffers=whole({name: copied(buffers[name]) for name in written}),
         )
@@ -216,6 +230,12 @@ class Follower(Watcher):
         self.note_changes()
         self._checkers_turn(Stop(ended, self._changed_between_updates()))
 
+    @compat.never_a_frame
+    def _repeat(self, function: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """In the checker's thread, which has none of the program's function modes."""
+        with self.on_the_cpu if self.on_the_cpu.was_needed else nullcontext():
+            return function(module, *args, **kwargs)
+
     def _changed_between_updates(self) -> Tensors:
         changed = self.window.changed.items()
         return whole({n: shard for n, shard in changed if n in self._followed})
@@ -234,6 +254,7 @@ class Follower(Watcher):
     def _load_first_values(self, values: Tensors) -> None:
         slots = self.models.slots()
         state = self.models.weights() | self.models.buffers()
+        loaded = []
         for name in [name for name in state if name in values and name not in self._loaded]:
             self._loaded.add(name)
             value = values[name]
@@ -244,7 +265,34 @@ class Follower(Watcher):
                 shards = values.shards(name) if isinstance(values, FirstReplicas) else []
                 write_quantized(local_part(slots[name].trained.detach()), value, shards)
             else:
+                if not self.step and not first_values.is_followed(target):
+                    self._first_values.pop(name, None)
+                    self._compare_first_value(name, target, value, ())
                 target.data.copy_(value)
+                loaded.append(target)
+        for target in loaded:  # Only now, since FSDP1 keeps many in one storage.
+            first_values.mark_as_followed(target)
+
+    def _compare_constants(self, by_rank: Sequence[Mapping[str, Tensor]]) -> None:
+        for name, own in self.models.constants().items():
+            for rank, constants in enumerate(by_rank if name not in self._constants else ()):
+                if name in constants and constants[name].shape == own.shape:
+                    self._compare_first_value(name, own, constants[name], (rank,))
+            self._constants.add(name)
+
+    def _compare_first_value(
+        self, name: str, own: Tensor, theirs: Tensor, ranks: tuple[int, ...]
+    ) -> None:
+        if not own.numel() or same_bits(own, theirs):
+            return
+        # One side may have computed it on another device, or have cast it.
+        rounding = max(first_bound(own.dtype), eps(own.dtype), eps(theirs.dtype))
+        error = gap({name: theirs.to(own.device)}, {name: own})
+        if not error <= rounding:
+            known = self._first_values.get(name)
+            ranks = (*known.ranks, *ranks) if known else ranks
+            draws = first_values.draws_of(own)
+            self._first_values[name] = FirstValue(error, ranks, not theirs.any(), draws)
 
     def _checkers_turn(self, news: Stop | None, overwritten: Collection[str] = ()) -> Any:
         """The checker's replays leave no trace in the program, but for the ranks' values."""

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
 
+from gradparity._compat import is_compiler_running
 from gradparity._diagnosis.trace import is_within
 from gradparity._drivers import compat
 from gradparity._events import ModelKey, Naming
@@ -37,13 +38,14 @@ class _Model:
     key: ModelKey
     kind: str
     is_named: bool = False
+    is_idle: bool = False
     entry: str | None = None
     """The first of the modules around all its parameters that was called."""
 
 
 @dataclass
 class Models:
-    """A model is the outermost module around one that was called, or that an optimizer trains."""
+    """A model is the outermost module around one that was called, is trained, or is merely kept."""
 
     namings: dict[ModelKey, Naming] = field(default_factory=dict)
     """Only the models that have one are read. The ranks choose them, and the reference is told."""
@@ -51,6 +53,8 @@ class Models:
     collection: nn.Module = field(default_factory=_Collection)
     _found: list[_Model] = field(default_factory=list)
     _known: WeakSet[nn.Module] = field(default_factory=WeakSet)
+    _made: WeakKeyDictionary[nn.Module, None] = field(default_factory=WeakKeyDictionary)
+    """In the order in which they were made, which is the same in every process."""
 
     def keys(self) -> set[ModelKey]:
         return {model.key for model in self._found}
@@ -73,6 +77,30 @@ class Models:
         if loose := self._unknown(optimizer):
             self._add(compat.holder_of({f"param{i}": p for i, p in enumerate(loose)}), _LOOSE)
 
+    def note_made(self, module: nn.Module) -> None:
+        if module not in self._known and not is_compiler_running():
+            self._made.setdefault(module)
+
+    def add_idle(self) -> None:
+        """Those that the program keeps, and has neither called nor trained, such as an average."""
+        if not any(module not in self._known and has_parameters(module) for module in self._made):
+            return
+        parents = _parents()
+        known = len(self._found)
+        for module in list(self._made):
+            root = _outermost(module, parents)
+            if module in self._known or root in self._known or not has_parameters(root):
+                continue
+            if all(compat.is_ordinary(shards.local_part(param)) for param in root.parameters()):
+                self._add(root)
+        self._made.clear()
+        for model in self._found[known:]:
+            model.is_idle = True
+
+    def idle_names(self) -> set[str]:
+        idle = [model for model in self._named() if model.is_idle]
+        return {name for m in idle for name in (*m.reader.slots(), *self.buffers(m.root))}
+
     def choose_namings(self, trained: Iterable[Tensor]) -> None:
         """On the ranks. The only model that trains needs no label."""
         held = set(map(id, trained))
@@ -90,7 +118,9 @@ class Models:
                 label = ""
             self.namings[model.key] = Naming(label, model.path)
 
-    def apply_namings(self) -> None:
+    def apply_namings(self) -> bool:
+        """Whether that has named a model."""
+        named = len(self._named())
         for model in self._found:
             if model.is_named or model.key not in self.namings:
                 continue
@@ -103,6 +133,7 @@ class Models:
             self.collection = _Collection()
             for index, each in enumerate(self._named()):
                 self.collection.add_module(str(index), each.root)
+        return len(self._named()) > named
 
     def slots(self) -> dict[str, Slot]:
         return {name: slot for m in self._named() for name, slot in m.reader.slots().items()}
@@ -117,13 +148,19 @@ class Models:
     def buffers(self, within: nn.Module | None = None) -> dict[str, Shard]:
         """Without those that no checkpoint holds: they are caches, sized by a process's batch."""
         roots = [m.root for m in self._named() if within is None or m is self._around(within)]
-        return {
-            join(prefix, leaf): shard_of(buffer)
-            for root in roots
-            for _, prefix, module in self.names.walk(root)
-            for leaf, buffer in shards.own_buffers(module).items()
-            if shards.is_persistent(module, leaf)
-        }
+        return {name: shard_of(buffer) for name, buffer in self._buffers(roots, persistent=True)}
+
+    def constants(self) -> dict[str, Tensor]:
+        """The other buffers, which are compared once, before a call can have filled them."""
+        found = self._buffers([m.root for m in self._named() if not m.is_idle], persistent=False)
+        return {name: buffer for name, buffer in found if compat.is_ordinary(buffer)}
+
+    def _buffers(self, roots: list[nn.Module], persistent: bool) -> Iterator[tuple[str, Tensor]]:
+        for root in roots:
+            for _, prefix, module in self.names.walk(root):
+                for leaf, buffer in shards.own_buffers(module).items():
+                    if shards.is_persistent(module, leaf) == persistent:
+                        yield join(prefix, leaf), buffer
 
     def facts(self, optimizer: Any) -> dict[str, ParamFacts]:
         held = parameters_of(optimizer)

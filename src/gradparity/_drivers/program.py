@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any, NoReturn
@@ -13,11 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from gradparity._batches.batches import is_numpy
+from gradparity._compat import TorchChanged
 from gradparity._diagnosis.trace import Trace, TracedPass, tracing, uncompiled_if
+from gradparity._drivers import without_gpu
 from gradparity._drivers.calls import Arguments, without_unused_outputs
-from gradparity._drivers.compat import fork_workers_by_default
+from gradparity._drivers.compat import fork_workers_by_default, scaler_state
 from gradparity._drivers.gradients import Read
 from gradparity._drivers.models import copied, parameters_of
+from gradparity._drivers.sources import RankSources
+from gradparity._drivers.starting import join_our_ranks
 from gradparity._drivers.watcher import Phase, Watcher, Window
 from gradparity._events import (
     AfterBackwardDone,
@@ -39,11 +43,13 @@ from gradparity._mesh import Context, positional_parameters
 from gradparity._nested import leaves
 from gradparity._options import Setup
 from gradparity._randomness import derive_seed, random_state, seed_all
+from gradparity._record.collectives import COLLECTIVES, Launch, Listener
 from gradparity._record.events import Recorded
 from gradparity._record.probes import RankProbes
-from gradparity._record.stack import script_line
+from gradparity._record.stack import script_line, serves_data_parallel
 from gradparity._reference import compat
 from gradparity._reference.dropout import DropoutOff, layer_rates
+from gradparity._reference.following import Width
 from gradparity._shards.names import Names, join
 from gradparity._shards.reader import ModelReader
 from gradparity._shards.shard import Shard, Shards, shard_of, size_of
@@ -65,6 +71,7 @@ class Task:
     seed: int
     steps: int | None
     dropout_off: bool
+    width: Width
     probes: tuple[str, ...] = ()
     kill_at: int | None = None
     first_step: int = 0
@@ -82,9 +89,11 @@ class Refusal:
 
 
 def run_ranks(ctx: Context, arguments: Mapping[str, Any], task: Task, emit: Any) -> None:
-    with RankProbes(task.probes, ctx.device) as probes:
+    with RankProbes(task.probes, ctx.device) as probes, ExitStack() as listening:
         kind = _RankWatcher if task.traced_step is None else _Tracer
         watcher = kind(ctx.device, task, emit, probes)
+        with suppress(TorchChanged):  # The probes have a note on that.
+            listening.enter_context(COLLECTIVES.listening(_InsideCalls(watcher)))
         ended = run_watched(arguments[task.function], ctx, task, watcher, watcher.dropout)
         watcher.note_changes()
         watcher.end_step(is_last=True)
@@ -97,13 +106,20 @@ def run_watched(
     # Apart, as under torchrun, but so that the reference starts like rank 0.
     seed_all(derive_seed(task.seed, "program", ctx.rank), ctx.device)
     sys.argv[1:] = []
-    watcher.install()
+    replaced = join_our_ranks(ctx)
+    if ctx.device.type == "cpu":
+        replaced |= watcher.on_the_cpu.install()
+    watcher.install(replaced)
     fork_workers_by_default()
     ctx = replace(ctx, folder=task.confinement.folder, restarted=task.restarted)
     if ctx.device.type == "cuda":
         # cuDNN uses TF32 unasked, which would blunt the check. A program can still turn it on.
         compat.set_tf32(False)
-    with dropout.applied() if task.dropout_off else nullcontext():
+    with (
+        dropout.applied() if task.dropout_off else nullcontext(),
+        watcher.sources.mode,
+        watcher.on_the_cpu if ctx.device.type == "cpu" else nullcontext(),
+    ):
         try:
             result = train(ctx) if positional_parameters(train) else train()
         except SystemExit as exit_:
@@ -134,13 +150,27 @@ def _read_result(result: Any) -> tuple[dict[str, Shard], list[str]]:
     return {name: copied(shard) for name, shard in found.items()}, unread
 
 
+class _InsideCalls(Listener):
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+
+    def launched(self, launch: Launch) -> None:
+        running = self._watcher.running
+        if running is not None and not running[0].communicates:
+            running[0].communicates = not serves_data_parallel()
+
+
 class _RankWatcher(Watcher):
     """Weights and buffers travel only when they have changed."""
+
+    sources: RankSources
 
     def __init__(self, device: torch.device, task: Task, emit: Any, probes: RankProbes) -> None:
         super().__init__(device, task.first_step)
         self.models.namings.update(task.namings)
+        self.sources = RankSources(self)
         self.dropout = DropoutOff()
+        self._constants: dict[str, Tensor] = {}
         self._task = task
         self._emit = emit
         self._probes = probes
@@ -161,7 +191,9 @@ class _RankWatcher(Watcher):
     def take_in_models(self, begins: bool) -> None:
         held = (param for each in self.optimizers() for param in parameters_of(each))
         self.models.choose_namings(held)
-        self.models.apply_namings()
+        if self.models.apply_namings() and not self.step:
+            constants = self.models.constants()
+            self._constants = {name: t.clone() for name, t in constants.items()} | self._constants
         if begins and self.window.phase is Phase.BETWEEN:
             self._between = self._probes.drain()
         if begins:
@@ -171,7 +203,9 @@ class _RankWatcher(Watcher):
             self._probes.watch(self.models.collection, self.models.names)
 
     def enter_call(self, call: Call, module: nn.Module, arguments: Arguments, function: Any) -> Any:
-        call.arguments = arguments.pickled() if call.is_model else None
+        if call.is_model:
+            call.arguments = arguments.pickled()
+            self.sources.log.add_call(call)
         return {}
 
     def before_update(self, optimizer: Any, grads: Read, calls: list[Call]) -> None:
@@ -253,6 +287,10 @@ class _RankWatcher(Watcher):
             present = self.models.weights()
             weights = {**weights, **self.weights.take({name: present[name] for name in weights})}
         recorded, self._between = self._between, Recorded()
+        constants, self._constants = self._constants, {}
+        notes = [_EVALUATED] if self.window.evaluated else []
+        if self.on_the_cpu.was_needed:
+            notes.append(without_gpu.NOTE)
         return SetupDone(
             step=self.step,
             recorded=recorded,
@@ -262,9 +300,12 @@ class _RankWatcher(Watcher):
             overrides=Overrides(),
             wrappers=self.models.wrappers(),
             units=self.models.units(),
-            notes=(_EVALUATED,) if self.window.evaluated else (),
+            notes=tuple(notes),
             namings=self.models.namings,
             trained=self.models.trained_by(optimizer),
+            has_group=torch.distributed.is_initialized(),
+            constants=constants,
+            draws=frozenset(() if self.step else self.sources.made),
         )
 
     def _backward(self, grads: Read, calls: list[Call]) -> BackwardDone:
@@ -286,6 +327,8 @@ class _RankWatcher(Watcher):
             calls=list(map(without_unused_outputs, calls)),
             overflowed=grads.overflowed,
             repeats_order=self.repeats_order,
+            reads=self.sources.log.take(),
+            scaler=scaler_state(self.gradients.scaler),
         )
 
     def _changed(self, is_wanted: Callable[[str], bool]) -> tuple[Shards, Shards]:

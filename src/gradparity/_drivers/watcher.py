@@ -14,7 +14,8 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import wraps
@@ -23,6 +24,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.algorithms.join import Join
 from torch.utils.data import DistributedSampler
 
 from gradparity._compat import in_autograd_task, is_compiler_running, uncompiled
@@ -36,7 +38,9 @@ from gradparity._drivers.calls import (
 )
 from gradparity._drivers.gradients import Gradients, Read
 from gradparity._drivers.models import Changes, Models, has_parameters, parameters_of
+from gradparity._drivers.sources import Sources
 from gradparity._drivers.steps import Steps
+from gradparity._drivers.without_gpu import OnTheCpu
 from gradparity._events import Call
 from gradparity._nested import tensors_in
 from gradparity._randomness import RandomState, drew_numbers, random_state
@@ -47,6 +51,11 @@ from gradparity._shards.compat import own_buffers, plain_data
 from gradparity._shards.names import join
 from gradparity._shards.plain import generator_states
 from gradparity._shards.shard import Shard
+
+_JOIN = (
+    "it trains on uneven inputs under Join, which makes collectives in the place of a rank that "
+    "has ended. Check it without join(), with as many batches on every rank"
+)
 
 
 class Phase(Enum):
@@ -79,6 +88,8 @@ class Window:
 
 
 class Watcher(ABC):
+    sources: Sources
+
     def __init__(self, device: torch.device, first_step: int = 0) -> None:
         self.device = device
         self.step = first_step
@@ -88,13 +99,14 @@ class Watcher(ABC):
         self.buffers = Changes()
         self.gradients = Gradients(self.optimizers)
         self.module_calls = compat.ModuleCalls(self._is_watched, self._around_call)
+        self.on_the_cpu = OnTheCpu()
         self.repeats_order = False
         self.is_checkers_turn = False
         self._pid = os.getpid()
         self._optimizers: list[weakref.ref[Any]] = []
         self._numbers = count()
         self._has_called = False
-        self._running: tuple[Call, nn.Module] | None = None
+        self.running: tuple[Call, nn.Module] | None = None
         self._random: RandomState | None = None
         """After the latest call, backward or update."""
         self._earlier_calls: list[Call] = []
@@ -104,6 +116,7 @@ class Watcher(ABC):
         self._is_clipping = False
         self._wraps_fsdp1 = False
         self._orders: set[object] = set()
+        self._stepping = ExitStack()
 
     @abstractmethod
     def refuse(self, reason: str) -> NoReturn:
@@ -132,8 +145,12 @@ class Watcher(ABC):
     def after_call(self) -> None:  # noqa: B027 (only the reference has a use for it)
         pass
 
-    def install(self) -> None:
+    def install(self, replaced: Mapping[Any, Any]) -> None:
+        """`replaced` has other functions of torch, each with what now stands in its place."""
         self.module_calls.install()
+        self.sources.install()
+        compat.on_new_modules(self.models.note_made)
+        compat.wrap(Join, "__enter__", lambda _: lambda join: self.refuse(_JOIN))
         Steps(self).install()
         compat.after_buffer_broadcast(self._note_broadcast)
         compat.wrap(torch.optim.Optimizer, "__init__", self._noting_optimizers)
@@ -144,11 +161,20 @@ class Watcher(ABC):
             original = getattr(torch.autograd, name)
             compat.wrap(torch.autograd, name, self._around_backward)
             replacements[original] = getattr(torch.autograd, name)
-        compat.replace_everywhere(replacements)
+        compat.replace_everywhere({**replacements, **replaced})
 
     def optimizers(self) -> list[Any]:
         alive = (reference() for reference in self._optimizers)
         return [each for each in alive if hasattr(each, "param_groups")]
+
+    def aside(self) -> AbstractContextManager[None]:
+        """Without our function modes, which a model and our own work have no use for."""
+        unused = [] if self.on_the_cpu.was_needed else [self.on_the_cpu]
+        return compat.modes_taken_out(self.sources.mode, *unused)
+
+    def is_between_calls(self) -> bool:
+        is_busy = self.running is not None or self.window.phase is Phase.STEPPING
+        return self._is_watched() and not is_busy
 
     def loss(self) -> float | None:
         """The sum of those that the pass ran backward from."""
@@ -176,15 +202,20 @@ class Watcher(ABC):
 
     @compat.never_a_frame
     def _around_call(self, module: nn.Module, args: Any, kwargs: Any, function: Any) -> Any:
-        call, args, kwargs = self._enter_call(module, args, kwargs, function)
-        if call is None:
+        if _draws_for_the_loop(module):
+            with self.aside():
+                self._enter_call(module, args, kwargs, function)
             return function(module, *args, **kwargs)
-        self._running = call, module
-        try:
-            output = function(module, *args, **kwargs)
-        finally:
-            self._running = None
-        return self._leave_call(call, output)
+        with self.aside():
+            call, args, kwargs = self._enter_call(module, args, kwargs, function)
+            if call is None:
+                return function(module, *args, **kwargs)
+            self.running = call, module
+            try:
+                output = function(module, *args, **kwargs)
+            finally:
+                self.running = None
+            return self._leave_call(call, output)
 
     @uncompiled
     def _enter_call(self, module: nn.Module, args: Any, kwargs: Any, function: Any) -> Any:
@@ -260,7 +291,7 @@ class Watcher(ABC):
         differentiable = {place for place, t in tensors.items() if t.requires_grad and has_graph}
         # DDP may move the inputs itself.
         moves = bool(getattr(module, "device_ids", None))
-        self._note_draws()
+        self.note_draws()
         assert self._random is not None
         return Call(
             number=next(self._numbers),
@@ -292,14 +323,12 @@ class Watcher(ABC):
         return {name: t.clone() if name in changed else t for name, t in plain.items()}
 
     def _note_broadcast(self) -> None:
-        if self._running is not None:
-            call, module = self._running
+        if self.running is not None:
+            call, module = self.running
             call.buffers = self._copy_buffers(module)
 
     @uncompiled
     def _leave_call(self, call: Call, output: Any) -> Any:
-        if not call.is_model:
-            return output
         self._random = random_state(self.device)
         generators = generator_states(self.models.collection, self.models.names)
         call.drew_numbers = drew_numbers(call.random, self._random) or bool(generators)
@@ -308,9 +337,14 @@ class Watcher(ABC):
             call, output, self._on_gradient, lambda *where: self.follow_output(call, *where)
         )
 
-    def _note_draws(self) -> None:
-        before, self._random = self._random, random_state(self.device)
-        self.window.drew_in_loop |= before is not None and drew_numbers(before, self._random)
+    def note_draws(self) -> None:
+        before = self._random
+        self.forget_draws()
+        if before is not None and self._optimizers and self._random is not None:
+            self.window.drew_in_loop |= drew_numbers(before, self._random)
+
+    def forget_draws(self) -> None:
+        self._random = random_state(self.device)
 
     # Backward.
 
@@ -322,7 +356,7 @@ class Watcher(ABC):
             """A gradient that is taken for a penalty or for an attack trains nothing."""
             if not self._is_watched() or in_autograd_task() or is_compiler_running():
                 return False
-            if compat.is_transforming() or self._running is not None or self._counts_backward:
+            if compat.is_transforming() or self.running is not None or self._counts_backward:
                 return False
             given = signature.bind(*args, **kwargs).arguments
             inputs = tensors_in(given.get("inputs"))
@@ -337,13 +371,14 @@ class Watcher(ABC):
             # A generator of parameters can be read only once.
             args = tuple(tuple(a) if isinstance(a, Iterator) else a for a in args)
             kwargs = {k: tuple(a) if isinstance(a, Iterator) else a for k, a in kwargs.items()}
-            if not counts(args, kwargs):
-                return backward(*args, **kwargs)
-            try:
-                with self.module_calls.taken_out():
+            with self.aside():
+                if not counts(args, kwargs):
                     return backward(*args, **kwargs)
-            finally:
-                self._after_backward()
+                try:
+                    with self.module_calls.taken_out():
+                        return backward(*args, **kwargs)
+                finally:
+                    self._after_backward()
 
         return compat.never_a_frame(watched)
 
@@ -351,7 +386,7 @@ class Watcher(ABC):
         window = self.window
         if window.phase is Phase.BETWEEN:
             self._begin_if_due(None)
-        self._note_draws()
+        self.note_draws()
         window.losses += [plain_data(root).clone() for root in roots if root.numel() == 1]
         window.backward_line = script_line()
         self._counts_backward = True
@@ -443,7 +478,9 @@ class Watcher(ABC):
                 "its optimizer steps, but no module was called before. Call model(x) and not "
                 "model.forward(x), and compile the model and not the function that calls it"
             )
+        self._stepping.enter_context(self.aside())
         self.models.add_trained_by(optimizer)
+        self.models.add_idle()
         self._begin_if_due(None)
         self.window.phase = Phase.STEPPING
         held = self.models.held_by(optimizer)
@@ -464,3 +501,10 @@ class Watcher(ABC):
         self.step += 1
         self.window = Window()
         self._random = random_state(self.device)
+        self._stepping.close()
+
+
+@uncompiled
+def _draws_for_the_loop(module: nn.Module) -> bool:
+    """A criterion or a transform is no model, and a lazy model has yet to draw its weights."""
+    return not has_parameters(module) or any(map(nn.parameter.is_lazy, module.parameters()))

@@ -46,6 +46,8 @@ class Job:
     monitor: Monitor | None = None
     notes_warnings: bool = False
     """Whether the warnings of ranks that the launcher starts go into its notes, not to stderr."""
+    is_quiet: bool = False
+    """Whether what the ranks print is shown only if the work ends in an error."""
     has_reference: bool = False
     """Whether the work trains a reference, which must be out of reach of the ranks."""
     reuses_ranks: bool = False

@@ -121,6 +121,8 @@ def divert_warnings(folder: Path, rank: int) -> None:
     """To a file, since a rank is killed without notice once its check has failed."""
 
     def keep(message: Warning | str, category: type[Warning], *where: object) -> None:
+        if issubclass(category, DeprecationWarning | PendingDeprecationWarning | FutureWarning):
+            return  # They say nothing about this run, and would fill the report.
         text = textwrap.shorten(
             f"{category.__name__}: {message}", _LONGEST_LINE, placeholder=" ..."
         )
@@ -146,8 +148,9 @@ def describe_warnings(folder: Path) -> list[str]:
 class Output:
     """One stream of one rank. Its start is shown as it comes, and its end when the rank stops."""
 
-    def __init__(self, label: str, stream: str | None, descriptor: int) -> None:
+    def __init__(self, label: str, stream: str | None, descriptor: int, is_held: bool) -> None:
         """`stream` is the name of one in `sys`, or `None` to show nothing."""
+        self.is_held = is_held
         self._label = f"[{label}] "
         self._stream = stream
         self._lock = threading.Lock()
@@ -161,6 +164,8 @@ class Output:
 
     def relay(self) -> None:
         """Shows the whole lines so far. For the calling thread, whose output a notebook routes."""
+        if self.is_held:
+            return
         with self._lock:
             lines, newline, self._unshown = self._unshown.rpartition(b"\n")
         self._show(lines + newline)
@@ -196,7 +201,7 @@ class Output:
 
     def _show(self, data: bytes) -> None:
         stream = getattr(sys, self._stream) if self._stream else None
-        if not data or stream is None:
+        if not data or stream is None or self.is_held:
             return
         lines = data.decode(errors="replace").splitlines()
         # A closed or ASCII-only stream is no reason to fail a check.

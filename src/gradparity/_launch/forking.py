@@ -29,7 +29,7 @@ from gradparity._launch.processes import (
 )
 
 _LOG_TAIL = 4000
-_SERVERS_KEPT = 2
+_SERVERS_KEPT = 4
 _SERVER_VARIABLES = {
     # NumPy's BLAS would start threads as it is imported.
     "OPENBLAS_NUM_THREADS": "1",
@@ -251,11 +251,29 @@ if sys.platform == "linux":
     os.register_at_fork(after_in_child=_pool.disown)
 
 
-def fork_server_for(environment: Mapping[str, str]) -> ForkServer | None:
-    """A fork server whose imports fit `environment`, or `None` where fork is unsafe or missing."""
+def with_hash_seed(environment: Mapping[str, str], rank: int) -> dict[str, str]:
+    """Under torchrun each rank has its own, and so its own order of a set of strings.
+
+    A fork has its server's. Two servers are enough for neighbours along each axis to differ.
+    """
+    if environment.get("PYTHONHASHSEED", "random") not in ("", "random"):
+        return dict(environment)
+    return {**environment, "PYTHONHASHSEED": str(1 + rank.bit_count() % 2)}
+
+
+def start_fork_servers(environment: Mapping[str, str], world_size: int) -> list[ForkServer | None]:
+    """By rank, one whose imports fit `environment`, or `None` where fork is unsafe or missing."""
     if sys.platform != "linux" or not _pool.unsafe_imports.isdisjoint(ALWAYS):
-        return None
-    return _pool.get(environment)
+        return [None] * world_size
+    by_seed: dict[str, ForkServer] = {}
+    servers: list[ForkServer | None] = []
+    for rank in range(world_size):
+        seeded = with_hash_seed(environment, rank)
+        seed = seeded["PYTHONHASHSEED"]
+        if seed not in by_seed:
+            by_seed[seed] = _pool.get(seeded)
+        servers.append(by_seed[seed])
+    return servers
 
 
 def preload_next_time(modules: Iterable[str]) -> None:

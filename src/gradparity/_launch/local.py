@@ -20,7 +20,7 @@ from gradparity._files.guard import Confinement
 from gradparity._launch.contract import Job, Program
 from gradparity._launch.devices import Placement, callers_device, place_ranks, threads_per_rank
 from gradparity._launch.failures import describe_warnings
-from gradparity._launch.forking import ForkServer, fork_server_for
+from gradparity._launch.forking import ForkServer, start_fork_servers, with_hash_seed
 from gradparity._launch.isolation import Surroundings
 from gradparity._launch.local_ranks import LocalRanks
 from gradparity._launch.module_state import capture_modules
@@ -78,7 +78,8 @@ class LocalLauncher:
         surroundings, sources = Surroundings.capture(env), Sources()
         arguments, code = dump_arguments(job.arguments, sources)
         if not job.options.fresh_interpreters:
-            fork_server_for(surroundings.environment)  # It imports while the caller prepares.
+            # They import while the caller prepares.
+            start_fork_servers(surroundings.environment, size)
         device = callers_device(job.device)
         placement = place_ranks(size, device, env)
         threads = threads_per_rank(size, torch.get_num_threads(), env)
@@ -123,8 +124,8 @@ class LocalLauncher:
         ranks = kept or LocalRanks.open(self.job)
         try:
             folders = ranks.begin(self.job, self.device, may_be_kept=key is not None)
-            # Asked once: the fork server cannot answer while it forks.
-            server = self._fork_server() if kept is None else None
+            # Asked once: a fork server cannot answer while it forks.
+            servers = self._fork_servers() if kept is None else []
             for rank, task in enumerate(tasks):
                 own = {**self.placement.variables(rank, port), **variables(rank)}
                 own.update(self.job.options.env)
@@ -132,7 +133,7 @@ class LocalLauncher:
                 # Joined into a copy, since the caller may write to the batches from here on.
                 if kept is None:
                     label = None if is_repeat else self.label.format(rank)
-                    ranks.add(to_bytes(spec), self._starter(spec, server), label)
+                    ranks.add(to_bytes(spec), self._starter(spec, servers[rank]), label)
                 else:
                     ranks.send(rank, to_bytes(spec))
             yield ranks
@@ -141,6 +142,7 @@ class LocalLauncher:
                 notes = [*ranks.describe_missed(), *describe_warnings(folders.run)]
                 self.notes += [note for note in notes if note not in self.notes]
         except BaseException as error:
+            ranks.show_held_output()
             ranks.stop()
             if self._was_warm and isinstance(error, Exception):
                 raise Unconfirmed from None
@@ -195,13 +197,14 @@ class LocalLauncher:
             sends_on_gpu=self.job.receives_on_gpu,
         )
 
-    def _fork_server(self) -> ForkServer | None:
+    def _fork_servers(self) -> Sequence[ForkServer | None]:
+        size = self.job.layout.world_size
         if self.job.options.fresh_interpreters:
-            return None
-        return fork_server_for(self.surroundings.environment)
+            return [None] * size
+        return start_fork_servers(self.surroundings.environment, size)
 
     def _starter(self, spec: RankSpec, server: ForkServer | None) -> Callable[[Ends], Process]:
-        environment = self.surroundings.environment
+        environment = with_hash_seed(self.surroundings.environment, spec.rank)
         if server is not None:
             return partial(server.fork, folders=spec.folders.paths)
         return partial(FreshProcess.start, {**environment, **spec.variables}, spec.folders.paths)

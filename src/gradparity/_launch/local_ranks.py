@@ -94,7 +94,12 @@ class _Connection:
 
     @classmethod
     def open(
-        cls, rank: int, start: Callable[[Ends], Process], label: str | None, blocks: Blocks
+        cls,
+        rank: int,
+        start: Callable[[Ends], Process],
+        label: str | None,
+        blocks: Blocks,
+        is_quiet: bool,
     ) -> _Connection:
         """With no `label`, what the rank prints is not shown."""
         with ExitStack() as ranks_ends, ExitStack() as on_error:
@@ -106,7 +111,7 @@ class _Connection:
                 reading, writing = os.pipe()
                 ranks_ends.callback(os.close, writing)
                 pipes.append(writing)
-                outputs.append(Output(label or "", stream if label else None, reading))
+                outputs.append(Output(label or "", stream if label else None, reading, is_quiet))
                 outputs[-1].start()
             process = start(Ends(theirs, *pipes))
             on_error.pop_all()
@@ -242,9 +247,9 @@ class LocalRanks:
 
     def add(self, spec: bytes, start: Callable[[Ends], Process], label: str | None) -> None:
         with deferring_ctrl_c():
-            self._connections.append(
-                _Connection.open(len(self._connections), start, label, self._blocks)
-            )
+            rank = len(self._connections)
+            connection = _Connection.open(rank, start, label, self._blocks, self._job.is_quiet)
+            self._connections.append(connection)
             self._connections[-1].converse(spec, self._on_news)
 
     def gather(self, is_timed: bool = True) -> list[Any]:
@@ -282,6 +287,12 @@ class LocalRanks:
         while any(each.inbox for each in self._connections):
             self.gather()
             self._wait()
+
+    def show_held_output(self) -> None:
+        """When they are stopped."""
+        for each in self._connections:
+            each.stdout.is_held = False
+            each.stderr.is_held = False
 
     def stop(self) -> None:
         with deferring_ctrl_c(), self._cleanup, ExitStack() as closing:

@@ -61,6 +61,17 @@ def is_awaited_unseen() -> bool:
     return caller is None or frames.waits_in_cpp(caller)
 
 
+def serves_data_parallel() -> bool:
+    """Whether the collective being launched is DDP's or FSDP's, and not the model's own."""
+    for frame in _outwards(sys._getframe(1)):
+        code = frame.f_code
+        if frames.is_data_parallel(code.co_filename):
+            return True
+        if _is_users(code.co_filename) or frames.role(code) is Role.MODULE_CALL:
+            break
+    return False
+
+
 def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame

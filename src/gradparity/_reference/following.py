@@ -5,17 +5,20 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradparity._events import BackwardDone, Call
+from gradparity._events import BackwardDone, Call, ModelKey, Naming
 from gradparity._launch.pickling import loads
 from gradparity._mesh import Layout
 from gradparity._shards.assemble import Gathered
 from gradparity._shards.digests import digest, row_digests
 from gradparity._shards.shard import Shards
+from gradparity._sources import Reads
+from gradparity._tolerance.noise import Tensors
 
 # An input that the program computes may be rounded by the size of the batch.
 _ROUNDED_INPUT = 1e-5
@@ -42,22 +45,63 @@ class RankCall:
         return loads(self.call.arguments)
 
 
+@dataclass(frozen=True)
+class Lead:
+    """What the ranks did in the update that the program is about to make."""
+
+    namings: Mapping[ModelKey, Naming]
+    values: Tensors
+    """Their weights and buffers when its pass began."""
+    constants: Sequence[Mapping[str, Tensor]]
+    calls: Sequence[Sequence[RankCall]]
+    reads: Sequence[Reads]
+    data_ranks: Sequence[int]
+    """The first rank of each."""
+    is_restart: bool
+
+
+class Width(Enum):
+    """Where the reference takes the rows of all ranks, if each has as many as it asks for.
+
+    It cannot know beforehand whether it will make up for them by accumulating, or whether its code
+    has the size as a constant too. So a run that chose wrongly is followed by one with another.
+    """
+
+    LOADERS = auto()
+    DRAWS = auto()
+    OWN = auto()
+
+
+class OtherWidth(Exception):
+    def __init__(self, width: Width) -> None:
+        super().__init__(width)
+        self.width = width
+
+
+def inputs_digest(event: BackwardDone) -> str:
+    """Of the calls that train. Empty if they are given no tensor."""
+    calls = [call for call in event.calls or () if call.output_grads]
+    tensors = [tensor for call in calls for tensor in call.inputs.values()]
+    return digest(*tensors) if tensors else ""
+
+
 def infer_layout(events: Sequence[BackwardDone]) -> Layout:
-    """A program's mesh is its own affair. Ranks that give their models the same rows share them."""
+    """A program's mesh is its own affair. Ranks share their rows if they share the work on them."""
     firsts: dict[str, int] = {}
-    groups = []
-    for event in events:
-        calls = [call for call in event.calls or () if call.output_grads]
-        inputs = digest(*(tensor for call in calls for tensor in call.inputs.values()))
-        groups.append(firsts.setdefault(inputs, len(firsts)))
-    data_ranks = len(firsts)
-    peers = len(events) // data_ranks
-    if peers > 1 and any(call.output_grads for call in events[0].calls or ()):
-        for axes in ({"dp": data_ranks, "tp": peers}, {"tp": peers, "dp": data_ranks}):
+    groups = [firsts.setdefault(inputs_digest(event), len(firsts)) for event in events]
+    size = len(firsts)
+    peers = len(events) // size
+    if peers > 1 and any(call.communicates for call in events[0].calls or ()):
+        for axes in ({"dp": size, "tp": peers}, {"tp": peers, "dp": size}):
             layout = Layout(axes, ("dp",))
             if [layout.dp_rank(rank) for rank in range(layout.world_size)] == groups:
                 return layout
     return Layout({"dp": len(events)}, ("dp",))
+
+
+def data_ranks(layout: Layout) -> list[int]:
+    """The first rank of each."""
+    return [rank for rank in range(layout.world_size) if not layout.model_rank(rank)]
 
 
 def _is_same_call(peer: Call, call: Call) -> bool:
@@ -111,7 +155,8 @@ def first_replica(gathered: Gathered, place: str) -> Tensor | None:
 class Part:
     """Some rows of a rank's call, and where they lie in the reference's."""
 
-    source: RankCall
+    source: Any
+    """A `RankCall`, or a batch of a rank's loader."""
     rows: Sequence[int]
     rank_rows: Sequence[int]
     rank_count: int
@@ -127,7 +172,7 @@ class Link:
     """Whether the two sides pad their rows to other lengths."""
     pads_left: bool = False
 
-    def join(self, own: Tensor, read: Callable[[RankCall], Tensor | None]) -> Tensor | None:
+    def join(self, own: Tensor, read: Callable[[Any], Tensor | None]) -> Tensor | None:
         """A copy of `own` with the ranks' values. `None` if it has no entry for each row."""
         joined = own.clone()
         for part in self.parts:
@@ -188,6 +233,8 @@ class Rows:
     """The rows of the ranks' calls in one update. Each is given out once."""
 
     calls: Sequence[RankCall]
+    is_in_turns: bool = True
+    """Whether the reference has had them in the order in which draws are joined."""
     _taken: set[Row] = field(default_factory=set)
 
     @classmethod
@@ -210,6 +257,7 @@ class Rows:
             for pads_left in (False, True)[: 1 + is_ragged]:
                 values = [_padded(each.call.inputs[place], tensor, pads_left) for each in sources]
                 if rows := self._matching(tensor, sources, values):
+                    self.is_in_turns &= rows == self._free(sources)[: len(rows)]
                     return self._take(rows, is_ragged, pads_left)
         return None
 
@@ -227,6 +275,9 @@ class Rows:
         count = _count(own)
         rows = self._free(sources)[:count]
         return self._take(rows) if count and len(rows) == count else None
+
+    def are_all_taken(self) -> bool:
+        return not self._free(each for each in self.calls if each.call.output_grads)
 
     def dry_runs(self, own: Call) -> int:
         """How many calls like this a rank made, and left unused, before the first that trains."""
@@ -272,14 +323,26 @@ class Rows:
 
     def _take(self, rows: Sequence[Row], is_ragged: bool = False, pads_left: bool = False) -> Link:
         self._taken.update(rows)
-        by_source: dict[RankCall, dict[int, int]] = defaultdict(dict)
-        for own_row, (source, row) in enumerate(rows):
-            by_source[source][own_row] = row
-        parts = [
-            Part(source, list(places), list(places.values()), _count(source.call))
-            for source, places in by_source.items()
-        ]
-        return Link(parts, len(rows), is_ragged, pads_left)
+        return link_rows(
+            rows, {source: _count(source.call) for source, _ in rows}, is_ragged, pads_left
+        )
+
+
+def link_rows(
+    rows: Sequence[tuple[Any, int]],
+    counts: Mapping[Any, int],
+    is_ragged: bool = False,
+    pads_left: bool = False,
+) -> Link:
+    """`rows` are the reference's, each as a source and its row there. `counts` are by source."""
+    by_source: dict[Any, dict[int, int]] = defaultdict(dict)
+    for own_row, (source, row) in enumerate(rows):
+        by_source[source][own_row] = row
+    parts = [
+        Part(source, list(places), list(places.values()), counts[source])
+        for source, places in by_source.items()
+    ]
+    return Link(parts, len(rows), is_ragged, pads_left)
 
 
 def is_same_input(own: Tensor, theirs: Tensor) -> bool:

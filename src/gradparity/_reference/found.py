@@ -21,7 +21,7 @@ from gradparity._randomness import RandomState
 from gradparity._reference import compat
 from gradparity._reference.arithmetic import Arithmetic
 from gradparity._reference.calls import CallReplayer, OwnCall
-from gradparity._reference.following import RankCall
+from gradparity._reference.following import RankCall, Width
 from gradparity._reference.model import Hook, ReferenceModel
 from gradparity._reference.recipe import Optimization
 from gradparity._reference.wrapped import WrappedModel, whole
@@ -29,6 +29,7 @@ from gradparity._shards.compat import cloned, is_dtensor, is_plain, local_part
 from gradparity._shards.names import Names
 from gradparity._shards.reader import ParamFacts, Slot
 from gradparity._shards.shard import shard_of
+from gradparity._sources import DrawId, Handed
 from gradparity._tolerance.noise import Tensors
 
 _DEEPEST_HOLDER = 2
@@ -41,6 +42,15 @@ class Clipping(NamedTuple):
     clip: Callable[[list[Tensor]], object]
     scale: float
     """That of a `GradScaler`, if the gradients still had it."""
+
+
+class FirstValue(NamedTuple):
+    error: float
+    ranks: tuple[int, ...]
+    """Those that differ, or none for all."""
+    is_zero_on_ranks: bool
+    draws: frozenset[DrawId]
+    """Those that the reference's own value comes from."""
 
 
 @dataclass(kw_only=True)
@@ -67,7 +77,15 @@ class OwnUpdate:
     clippings: Sequence[Clipping]
     loss: float | None
     drew_in_loop: bool
-    """Whether it drew random numbers outside its models."""
+    """Whether it drew random numbers outside its models that may not be the ranks'."""
+    handed: Handed
+    width: Width
+    first_values: Mapping[str, FirstValue]
+    """Those that it had otherwise than the ranks."""
+    draws: Collection[DrawId]
+    """Those that it made before its first update."""
+    idle: Collection[str]
+    """The tensors of the models that it keeps, and had not called when they were found."""
     written_weights: Tensors
     written_buffers: Tensors
     """After its last call."""

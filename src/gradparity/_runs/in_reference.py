@@ -13,27 +13,31 @@ import torch
 
 from gradparity._checker.backward_stage import PassMismatch
 from gradparity._checker.data_stage import check_rows_after_restart
+from gradparity._checker.first_values import check_new_tensors, require_process_group, unless_read
 from gradparity._checker.inbox import Inbox, Recordings
 from gradparity._checker.origin import find_origin
 from gradparity._checker.plan import Check, Plan, State
 from gradparity._checker.restart_stage import (
     after_restart,
     check_restart,
+    check_scaler,
     remark_on_random_state,
     weights_digest,
 )
 from gradparity._checker.result_stage import check_result
 from gradparity._checker.scorecard import Mismatch, Scorecard, mismatch
-from gradparity._checker.setup_stage import check_new_tensors, with_set_up
+from gradparity._checker.setup_stage import with_set_up
 from gradparity._checker.step import check_step, update_check
 from gradparity._drivers.follower import Follower
 from gradparity._drivers.program import Task, run_watched
 from gradparity._drivers.turns import Turns
 from gradparity._errors import CannotCheck, HealthCheckError, WorkerError
 from gradparity._events import BackwardDone, Ended, SetupDone
+from gradparity._findings import Finding
 from gradparity._launch.isolation import on_device
 from gradparity._mesh import Context, Layout
 from gradparity._reference.dropout import DropoutOff
+from gradparity._reference.following import OtherWidth, Width
 from gradparity._reference.found import FoundReference, OwnUpdate, Stop
 from gradparity._restart import Restart
 from gradparity._runs.outcome import Outcome, conclude_pass, write_outcome
@@ -50,18 +54,28 @@ class Work:
     plan: Plan
     task: Task
     restart: Restart | None
+    may_end_sooner: bool
 
 
 def run_reference(ctx: Context, arguments: Mapping[str, Any], work: Work, emit: Any) -> None:
     relay = Relay(emit, ctx.device, work.restart.after if work.restart else None)
     turns = Turns(ctx.device, relay.announce)
-    follower = Follower(ctx.device, relay, turns)
+    follower = Follower(ctx.device, relay, turns, work.task.width)
     checker = threading.Thread(
         target=_judge, args=(work, relay, turns, follower, torch.get_num_threads()), daemon=True
     )
     checker.start()
     train = arguments[work.task.function]
-    follower.end(run_watched(train, ctx, work.task, follower, DropoutOff()))
+    try:
+        ended = run_watched(train, ctx, work.task, follower, DropoutOff())
+    except Exception:
+        # Its code may have the size of a batch as a constant too.
+        if follower.sources.handed.widened:
+            relay.end(Width.OWN)
+        raise
+    if follower.sources.handed.widened and not ended.step:
+        relay.end(Width.OWN)
+    follower.end(ended)
 
 
 def _judge(work: Work, relay: Relay, turns: Turns, follower: Follower, threads: int) -> None:
@@ -73,6 +87,8 @@ def _judge(work: Work, relay: Relay, turns: Turns, follower: Follower, threads: 
             run = _Run.start(work, relay, follower, stop.at)
             del stop
             relay.end(run.judge())
+    except OtherWidth as other:
+        relay.end(other.width)
     except (HealthCheckError, WorkerError) as error:
         relay.end(error=error)
     except BaseException as error:
@@ -129,11 +145,12 @@ class _Run:
         try:
             own: OwnUpdate | None = self.reference.own
             while own is not None:
-                self._set_up(own)
+                unread = self._set_up(own)
                 del own
                 updates.layout = self.check.layout
                 updates.tolerances = self.check.tolerances
-                self.state = check_step(self.check, updates, self.state, self.inbox)
+                with unless_read(self.check, unread, self.relay.latest):
+                    self.state = check_step(self.check, updates, self.state, self.inbox)
                 self.relay.step += 1
                 own = self._next_update()
         except Mismatch as failure:
@@ -145,8 +162,8 @@ class _Run:
         conclude_pass(self.check, updates, recordings, steps)
         return write_outcome(self.check, recordings, None, None, self._describe(), steps)
 
-    def _set_up(self, own: OwnUpdate) -> None:
-        """Takes in the models that are new, or the ranks that are."""
+    def _set_up(self, own: OwnUpdate) -> list[Finding]:
+        """Takes in the models that are new, or the ranks that are. Returns what is left open."""
         step = self.relay.step
         is_restart = step == self.relay.restart_at
         killed = self.check
@@ -160,6 +177,7 @@ class _Run:
             buffers = {name for event in events for name in event.buffers}
             self.reference.begin_update(own, buffers, is_last=step + 1 == self.work.task.steps)
             self._update_check(events)
+            require_process_group(self.check, events)
             if self.work.restart is not None and step <= self.work.restart.after:
                 self._remember_weights(step)
             if is_restart:
@@ -174,7 +192,7 @@ class _Run:
             if not step:
                 self._remember_weights(step)
             self.reference.plain.load_params(params.tensors(), own.written_weights)
-            check_new_tensors(self.check, events, known)
+            return check_new_tensors(self.check, events, own, known)
 
     def _update_check(self, events: Sequence[SetupDone]) -> None:
         assert self.relay.layout is not None
@@ -228,8 +246,8 @@ class _Run:
         self.state = check_restart(killed, self.check, self.state, events, self.digests)
         self.state = replace(self.state, draws=())
         passes = self.relay.upcoming(BackwardDone)
-        if self.check.history.hands_over:
-            check_rows_after_restart(self.check, self.relay.killed, passes)
+        check_scaler(self.check.card, self.relay.killed, passes)
+        check_rows_after_restart(self.check, self.relay.killed, passes)
         remark_on_random_state(self.check.card, self.relay.killed, passes)
 
     def _next_update(self) -> OwnUpdate | None:
@@ -251,15 +269,20 @@ class _Run:
                     f"After the restart: the program ended without making update {step}."
                 )
         made = counted(step, "update")
-        if self.work.task.steps is not None or (restart is not None and step <= restart.after):
+        must_go_on = self.work.task.steps is not None and not self.work.may_end_sooner
+        if must_go_on or (restart is not None and step <= restart.after):
             raise WorkerError(
                 f"{side}: the program ended after {made}, before the check had. Let it run "
                 "longer, or lower steps or Restart(after=...)."
             )
+        if ranks_ended and self.check.history.follows_some_ranks:
+            return None  # With fewer rows in an update, it has more updates and another result.
         if not ranks_ended or not isinstance(stop.at, Ended):
             where = side[0].lower() + side[1:]
             detail = f"{where} the program ends after {made}, and on the other side it goes on"
-            raise mismatch("data", step, "updates", range(len(events)), "other_data", detail)
+            ranks = range(len(events))
+            self.check.card.fail(mismatch("data", step, "updates", ranks, "other_data", detail))
+            return None
         self.inbox.line = ""
         tolerances = {**self.check.tolerances, **self._tolerances(list(stop.at.result))}
         check_result(replace(self.check, tolerances=tolerances), events, stop.at)

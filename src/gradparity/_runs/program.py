@@ -19,17 +19,25 @@ from gradparity._errors import WorkerError
 from gradparity._files.guard import Guard, guarding
 from gradparity._launch.contract import Job, Program
 from gradparity._launch.devices import Placement, place_alone
+from gradparity._launch.failures import paragraphs
 from gradparity._launch.forking import preload_next_time
 from gradparity._launch.local import LocalLauncher
 from gradparity._launch.local_ranks import LocalRanks
 from gradparity._mesh import Layout
 from gradparity._record.monitor import CollectiveMonitor
+from gradparity._reference.following import Width
 from gradparity._report.progress import Progress
 from gradparity._report.report import Report
 from gradparity._restart import Restart
 from gradparity._runs.in_reference import REFERENCE, Work, run_reference
 from gradparity._runs.outcome import Outcome, with_masks_if_possible
 from gradparity._runs.relay import End, Gather, Relaunch, Turn
+
+_NEEDS_SEVERAL_RANKS = (
+    "The ranks got further than this. If the program refuses a single rank, let it run on one, or "
+    "give check_training a function for one process with against=. If an assert refuses it, "
+    "python -O -m gradparity leaves that out."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +48,7 @@ class Programs:
     functions: Mapping[str, Callable[..., Any]]
     """`train`, and `against` if it was given."""
     steps: int | None
+    may_end_sooner: bool
     restart: Restart | None
     device: Any
 
@@ -51,6 +60,7 @@ class Programs:
             self.functions,
             CollectiveMonitor() if size > 1 else None,
             notes_warnings=True,
+            is_quiet=not self.plan.options.verbose,
             receives_on_gpu=self.device == "cuda" and label != "reference",
         )
         return replace(LocalLauncher.prepare(job, joins_group=False), label=label)
@@ -59,12 +69,19 @@ class Programs:
 def run_check(programs: Programs) -> Report:
     options = programs.plan.options
 
+    writable = [str(path) for path in options.writable]
+    width = Width.LOADERS
+
     def run(dropout_off: bool) -> Outcome:
+        nonlocal width
         plan = replace(programs.plan, dropout_off=dropout_off)
-        writable = [str(path) for path in options.writable]
-        with guarding(options.env, writable) as guard, ExitStack() as running:
-            run = _Run(replace(programs, plan=plan), guard, running)
-            outcome = run.serve()
+        while True:
+            with guarding(options.env, writable) as guard, ExitStack() as running:
+                run = _Run(replace(programs, plan=plan), width, guard, running)
+                outcome = run.serve()
+            if isinstance(outcome, Outcome):
+                break
+            width = outcome
         notes = dict.fromkeys([*outcome.report.notes, *run.notes])
         return replace(outcome, report=replace(outcome.report, notes=list(notes)))
 
@@ -74,15 +91,17 @@ def run_check(programs: Programs) -> Report:
 @dataclass
 class _Run:
     programs: Programs
+    width: Width
     guard: Guard
     running: ExitStack
     notes: list[str] = field(default_factory=list)
     _ranks_running: ExitStack = field(default_factory=ExitStack)
     _side: str = ""
     _is_tracing: bool = False
+    _has_asked: bool = False
 
-    def serve(self) -> Outcome:
-        """Does what the reference's process asks, until it has a verdict."""
+    def serve(self) -> Outcome | Width:
+        """Does what the reference's process asks, until it has a verdict or wants another run."""
         __tracebackhide__ = True
         self.running.enter_context(self._ranks_running)
         self._start()
@@ -90,7 +109,7 @@ class _Run:
         is_timed = True
         with ExitStack() as forwarded:
             while True:
-                with self._naming(REFERENCE):
+                with self._naming(REFERENCE, self._advice_on_one_process):
                     (request,) = self._reference.gather(is_timed)
                 forwarded.close()
                 if isinstance(request, End):
@@ -121,6 +140,7 @@ class _Run:
             seed=plan.options.seed,
             steps=programs.steps,
             dropout_off=plan.dropout_off,
+            width=self.width,
             probes=plan.probes,
         )
         task = replace(self._task, kill_at=programs.restart.after if programs.restart else None)
@@ -131,7 +151,7 @@ class _Run:
         alone.placement = place_alone(self._launcher.device, plan.options.env)
         function = "against" if "against" in programs.functions else "train"
         task = replace(self._task, function=function, confinement=self.guard.new_run("reference"))
-        work = Work(plan, task, programs.restart)
+        work = Work(plan, task, programs.restart, programs.may_end_sooner)
         self._reference = _start(alone, run_reference, task, work, self.running)
 
     def _relaunch(self, request: Relaunch) -> None:
@@ -151,6 +171,7 @@ class _Run:
 
     def _next_round(self, forwarded: ExitStack) -> Any:
         __tracebackhide__ = True
+        self._has_asked = True
         try:
             with self._naming(self._side):
                 return forwarded.enter_context(self._ranks.forwarding())
@@ -159,13 +180,27 @@ class _Run:
                 raise
             return error
 
+    def _advice_on_one_process(self) -> str:
+        if "against" in self.programs.functions or not self._ranks_have_trained():
+            return ""
+        return _NEEDS_SEVERAL_RANKS
+
+    def _ranks_have_trained(self) -> bool:
+        """For a reference that has failed before it asked for them. Their own error comes first."""
+        if self._has_asked:
+            return False
+        with ExitStack() as forwarded:
+            self._next_round(forwarded)
+        return True
+
     @contextmanager
-    def _naming(self, side: str) -> Iterator[None]:
+    def _naming(self, side: str, advise: Callable[[], str] = str) -> Iterator[None]:
         __tracebackhide__ = True
         try:
             yield
         except WorkerError as error:
-            raise WorkerError(self.guard.with_real_paths(f"{side}: {error}")) from None
+            text = paragraphs(f"{side}: {error}", advise())
+            raise WorkerError(self.guard.with_real_paths(text)) from None
         self.guard.raise_if_refused()
 
 

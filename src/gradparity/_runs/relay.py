@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from gradparity._diagnosis.trace import TracedPass
-from gradparity._drivers.follower import Lead
 from gradparity._drivers.program import Refusal
 from gradparity._errors import CannotCheck, WorkerError
 from gradparity._events import (
@@ -25,7 +24,7 @@ from gradparity._events import (
 from gradparity._launch.in_place import sendable
 from gradparity._launch.preloading import worth_preloading
 from gradparity._mesh import Layout
-from gradparity._reference.following import gather_calls, infer_layout
+from gradparity._reference.following import Lead, data_ranks, gather_calls, infer_layout
 from gradparity._shards.assemble import Gathered
 from gradparity._shards.shard import Shard, Shards
 from gradparity._wording import name_ranks, some
@@ -102,9 +101,17 @@ class Relay:
         self._lead = Lead(
             namings={key: n for each in reversed(setups) for key, n in each.namings.items()},
             values=values.tensors(),
+            constants=[each.constants for each in setups],
             calls=gather_calls(passes, self.layout),
+            reads=[each.reads for each in passes],
+            data_ranks=data_ranks(self.layout),
+            is_restart=passes[0].step == self.restart_at,
         )
         return self._lead
+
+    def latest(self) -> list[Shards]:
+        """Each rank's weights and buffers."""
+        return [{**p, **b} for p, b in zip(self._params, self._buffers, strict=True)]
 
     def trace(self, step: int, compiles: bool) -> list[TracedPass]:
         self.emit.ask(Relaunch({"traced_step": step, "compiles": compiles, "probes": ()}))

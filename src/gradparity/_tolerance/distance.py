@@ -228,7 +228,11 @@ def _sums(actual: Tensor, expected: Tensor) -> tuple[Slices, Slices, Tensor]:
     by_column = torch.zeros(2, count, width, dtype=torch.float64, device=device)
     for left, right in zip(lefts.split(at_once, 1), rights.split(at_once, 1), strict=True):
         both = torch.empty(2, *right.shape, dtype=torch.float64, device=device)
-        both[0].copy_(left.to(device)).sub_(both[1].copy_(right))
+        both[1].copy_(right)
+        if left.dtype == right.dtype == torch.int64:  # float64 would lose their last digits
+            both[0].copy_(left.to(device) - right)
+        else:
+            both[0].copy_(left.to(device)).sub_(both[1])
         along.append((both[0] * both[1]).sum((1, 2)))
         by_row.append(both.square_().sum(3))
         by_column += both.sum(2)

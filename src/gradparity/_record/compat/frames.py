@@ -48,6 +48,12 @@ _ROLES = {
 _ROLE_NAMES = frozenset(name for _, name in _ROLES)
 _GENERATED = ("<eval_with_key>", "<frozen ", f"{os.sep}torchinductor_")
 _PLUMBING = ("_ops.py", "distributed/distributed_c10d.py", "distributed/c10d_logger.py")
+_DATA_PARALLEL = (
+    "nn/parallel/",
+    "nn/modules/_functions.py",
+    "distributed/fsdp/",
+    "distributed/_composable/",
+)
 _WAITS_IN_CPP = ("autograd/graph.py", "nn/parallel/distributed.py", "distributed/utils.py")
 
 
@@ -82,6 +88,11 @@ def is_plumbing(filename: str) -> bool:
 def waits_in_cpp(filename: str) -> bool:
     """Whether a collective launched straight from this file is DDP's, which always waits."""
     return _path_in_torch(filename) in _WAITS_IN_CPP
+
+
+def is_data_parallel(filename: str) -> bool:
+    """Whether it is a part of DDP, of FSDP or of `SyncBatchNorm`."""
+    return _path_in_torch(filename).startswith(_DATA_PARALLEL)
 
 
 def is_foreign(thread: threading.Thread) -> bool:

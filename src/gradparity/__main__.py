@@ -1,0 +1,5 @@
+import sys
+
+from gradparity._command import main
+
+sys.exit(main())

@@ -1,0 +1,155 @@
+"""What a program reads outside its models: noted on the ranks, and handed to the reference."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol
+
+import torch
+
+from gradparity._drivers import first_values
+from gradparity._drivers.draws import Draws
+from gradparity._drivers.handover import DrawHandover, LoaderHandover
+from gradparity._drivers.loaders import Loaders, Pass
+from gradparity._drivers.reads import ReadLog
+from gradparity._reference.following import Lead, Width
+from gradparity._sources import Draw, DrawId, Handed
+
+Make = Callable[[], tuple[Any, DrawId, Draw | None]]
+
+
+class Program(Protocol):
+    device: torch.device
+    step: int
+
+    def is_between_calls(self) -> bool: ...
+
+    def optimizers(self) -> Sequence[Any]: ...
+
+    def aside(self) -> AbstractContextManager[None]: ...
+
+    def note_draws(self) -> None: ...
+
+    def forget_draws(self) -> None: ...
+
+
+class Sources(ABC):
+    def __init__(self, program: Program) -> None:
+        self.device = program.device
+        self.mode = Draws(self)
+        self.made: set[DrawId] = set()
+        """The draws before the first update."""
+        self._program = program
+        self._is_in_loader = False
+
+    def install(self) -> None:
+        Loaders(self).install()
+
+    def is_reading(self) -> bool:
+        return self._program.is_between_calls() and not self._is_in_loader
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        self._program.note_draws()
+        self._is_in_loader = True
+        try:
+            with self._program.aside():
+                yield
+        finally:
+            self._is_in_loader = False
+            self._program.forget_draws()
+
+    def follows_values(self) -> bool:
+        return False
+
+    def on_function(self, func: Any, args: Any, kwargs: Any, result: Any, id_: Any) -> None:
+        first_values.follow(func, args, kwargs, result, id_)
+
+    def on_draw(self, make: Make, has_any_size: bool) -> Any:
+        # Before there is an optimizer, draws make weights and whole data sets.
+        is_in_loop = self.is_reading() and bool(self._program.optimizers())
+        if is_in_loop:
+            self._program.note_draws()
+        result, id_, draw = make()
+        if not self._program.step:
+            self.made.add(id_)
+        return self._in_loop(result, draw, has_any_size) if is_in_loop and draw else result
+
+    @abstractmethod
+    def on_loader(self, loader: Any) -> None: ...
+
+    @abstractmethod
+    def on_batch(self, running: Pass, indices: list[int] | None, batch: Any) -> Any: ...
+
+    @abstractmethod
+    def _in_loop(self, result: Any, draw: Draw, has_any_size: bool) -> Any: ...
+
+
+class RankSources(Sources):
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self.log = ReadLog()
+
+    def on_loader(self, loader: Any) -> None:
+        pass
+
+    def on_batch(self, running: Pass, indices: list[int] | None, batch: Any) -> Any:
+        self.log.add_batch(running, indices, batch)
+        return batch
+
+    def _in_loop(self, result: Any, draw: Draw, has_any_size: bool) -> Any:
+        self.log.add_draw(draw)
+        return result
+
+
+class FollowedSources(Sources):
+    def __init__(self, program: Program, lead: Callable[[], Lead | None], width: Width) -> None:
+        super().__init__(program)
+        self.handed = Handed()
+        self._lead = lead
+        self._loaders = LoaderHandover(width, self.handed)
+        self._draws = DrawHandover(width, self.handed)
+        self._taken_in = -1
+
+    def follows_values(self) -> bool:
+        return not self._program.step
+
+    def on_loader(self, loader: Any) -> None:
+        with self.reading():
+            self._catch_up()
+            self._loaders.widen(loader)
+
+    def on_batch(self, running: Pass, indices: list[int] | None, batch: Any) -> Any:
+        return self._loaders.batch(running, indices, batch) if self._catch_up() else batch
+
+    def end_update(self, has_all_rows: bool) -> Handed:
+        self._catch_up()
+        self._draws.end_update()
+        if not has_all_rows:
+            self._loaders.drop_rows()
+        handed = self.handed
+        self.handed = Handed(widened=handed.widened)
+        self._loaders.handed = self.handed
+        self._draws.handed = self.handed
+        return handed
+
+    def _in_loop(self, result: Any, draw: Draw, has_any_size: bool) -> Any:
+        values = self._draws.draw(draw, has_any_size) if self._catch_up() else None
+        if values is None:
+            return result
+        self._program.forget_draws()
+        if values.shape != result.shape:
+            return values.requires_grad_(result.requires_grad)
+        result.data.copy_(values)
+        return result
+
+    def _catch_up(self) -> bool:
+        """Whether the ranks have made the update that the program is about to make."""
+        lead = self._lead()
+        if lead is not None and self._taken_in < self._program.step:
+            self._taken_in = self._program.step
+            self._loaders.take_in(lead.reads, lead.is_restart)
+            self._draws.take_in([lead.reads[rank] for rank in lead.data_ranks], lead.is_restart)
+        return lead is not None
