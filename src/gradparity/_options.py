@@ -31,6 +31,7 @@ CAVEATS = (
     "unseen_loss",
     "unseen_data",
     "unseen_state",
+    "unseen_rate",
     "dropout_off",
     "equal_shards",
 )

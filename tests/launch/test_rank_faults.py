@@ -301,6 +301,9 @@ def test_a_monitor_ends_a_deadlock_before_the_time_out():
             (folder / f"mark-{rank}").touch()
             yield
 
+        def out_of_step(self, folder, held):
+            return None
+
         def deadlock(self, folder):
             return "Both are asleep." if len(list(folder.glob("mark-*"))) == 2 else None
 

@@ -15,7 +15,19 @@ from torch.utils.data import DataLoader
 
 import gradparity as gp
 from kit.processes import is_gone, wait_until, write
-from kit.programs import fails, is_split, join, mlp, own_part, passes, program, reconstruct, update
+from kit.programs import (
+    ROWS,
+    fails,
+    is_split,
+    join,
+    mlp,
+    own_part,
+    passes,
+    program,
+    reconstruct,
+    rows,
+    update,
+)
 
 pytestmark = pytest.mark.cpu_only
 
@@ -120,7 +132,8 @@ def flat_partition(model):
 
 
 def lbfgs_step(model, optimizer, loss):
-    optimizer.step(lambda: (again := reconstruct(model, torch.ones(2, 8))).backward() or again)
+    own = rows(dist.get_rank(), ROWS // dist.get_world_size()).to(loss.device)
+    optimizer.step(lambda: (again := reconstruct(model, own)).backward() or again)
 
 
 def in_backward(model):

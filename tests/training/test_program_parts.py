@@ -248,7 +248,7 @@ def gan(ctx, wraps_generator=True):
 
 
 def test_a_gan():
-    assert passes(gan, caveats=["unseen_data"]).steps == 4
+    assert passes(gan).steps == 4
     fails(partial(gan, wraps_generator=False), "grad", "not_reduced", step=1)
 
 

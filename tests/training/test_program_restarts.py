@@ -100,7 +100,7 @@ def test_a_random_state_that_starts_over_is_a_caveat():
 
 @pytest.mark.cpu_only
 def test_rows_that_are_drawn_by_rank_go_on_too():
-    passes(partial(resumable, draws=True), restart=Restart(after=2), caveats=["unseen_data"])
+    passes(partial(resumable, draws=True), restart=Restart(after=2))
     lost = partial(resumable, draws=True, loses="position")
     fails(lost, "data", "other_data", step=2, restart=Restart(after=2))
 

@@ -11,6 +11,7 @@ decide nothing if one process gets the ranks' gradients all the same.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -18,10 +19,10 @@ from gradparity._checker import samples
 from gradparity._checker.plan import Check
 from gradparity._checker.rows import Rows, read_rows, rows_of
 from gradparity._checker.scorecard import Mismatch, mismatch
-from gradparity._events import BackwardDone, Call
+from gradparity._events import BackwardDone, Call, UpdateDone
 from gradparity._findings import Comparison
 from gradparity._reference.following import OtherWidth, Width, data_ranks, inputs_digest
-from gradparity._reference.found import OwnUpdate
+from gradparity._reference.found import FoundReference, OwnUpdate
 from gradparity._sources import Handed
 from gradparity._wording import counted, name_ranks
 
@@ -98,6 +99,40 @@ def check_rows_after_restart(
         "After the restart the ranks drew other rows than they would have, so the state of what "
         "draws them was not restored.",
     )
+
+
+def adopt_scaled_rate(check: Check, events: Sequence[UpdateDone]) -> None:
+    """A reference that was given more rows than it asked for has chosen its rate for the fewer."""
+    reference = check.reference
+    history = check.history
+    if not isinstance(reference, FoundReference) or history.had_same_rate:
+        return
+    if reference.own.handed.widened is None and not history.follows_some_ranks:
+        return
+    own = {
+        name: settings.values.get("lr") or 0.0 for name, settings in reference.settings().items()
+    }
+    rates = [
+        (name, settings.values.get("lr"))
+        for event in events
+        for name, settings in event.optimizer.settings.items()
+        if own.get(name)
+    ]
+    ratios = [(rate or 0.0) / own[name] for name, rate in rates]
+    if not ratios:
+        return
+    factors = check.layout.dp_size, math.sqrt(check.layout.dp_size)
+    is_scaled = any(all(math.isclose(r, each, rel_tol=1e-6) for r in ratios) for each in factors)
+    history.had_same_rate = not is_scaled
+    if check.card.exempt("scaled_rate", "update", events[0].step, own, evidence=is_scaled):
+        for name, rate in rates:
+            reference.group_of(name)["lr"] = rate
+        check.card.caveat(
+            "unseen_rate",
+            f"The ranks' learning rate is {ratios[0]:.3g} times that of one process, which is "
+            "right if it is meant to grow with the batch. To check that too, give each rank its "
+            "share of one batch, as with {N/ranks}.",
+        )
 
 
 def _is_data(call: Call) -> bool:
@@ -214,9 +249,8 @@ def _remark(check: Check, step: int, handed: Handed, is_shown: bool, partial: Ro
     )
     if handed.widened:
         card.note(
-            "A rank's batch has {} rows, as that of one process has. The reference was given the "
-            "{} of all ranks. If the program computes anything else from that size, such as a "
-            "learning rate, make it the same in total, as with {{N/ranks}}.".format(*handed.widened)
+            f"A rank's batch has {handed.widened[0]} rows, as that of one process has. The "
+            f"reference was given the {handed.widened[1]} of all ranks."
         )
     if partial is not None:
         card.caveat(

@@ -34,7 +34,7 @@ def require_process_group(check: Check, events: Sequence[SetupDone]) -> None:
 def check_new_tensors(
     check: Check, events: Sequence[SetupDone], own: OwnUpdate, known: Container[str]
 ) -> list[Finding]:
-    """Returns the findings on frozen weights, which stand only if something reads those."""
+    """Returns the findings on idle tensors, which stand only if something reads those."""
     step = events[0].step
     card = check.card
     plain = check.reference.plain
@@ -60,9 +60,7 @@ def check_new_tensors(
     failed = [result for result in results if not result.passed]
     findings = diagnose("setup", step, failed, actual, expected, check.evidence())
     findings += _other_first_values(check, events, own, {finding.name for finding in findings})
-    frozen = {name for name, param in plain.params.items() if not param.requires_grad}
-    unread = [f for f in findings if f.name in frozen or f.name in own.idle]
-    unread = [finding for finding in unread if not card.is_waived(finding)]
+    unread = [each for each in findings if each.name in own.idle and not card.is_waived(each)]
     names = {finding.name for finding in unread}
     card.score("setup", step, [result for result in results if result.name not in names])
     card.fail(Mismatch([finding for finding in findings if finding not in unread]))
@@ -88,7 +86,7 @@ def unless_read(
     after = check.gathered(latest())
     reference = check.reference
     assert isinstance(reference, FoundReference)
-    left = [finding for finding in findings if not _is_overwritten(check, after, finding)]
+    left = [f for f in findings if not _is_overwritten(check, after, f, reference.own.idle)]
     if reference.is_last:  # The program is stopped before it can overwrite them.
         text = "{} start apart. Check another update, to see whether they are overwritten."
         check.card.caveat("unseen_state", text, [finding.name for finding in left])
@@ -99,14 +97,14 @@ def unless_read(
     )
 
 
-def _is_overwritten(check: Check, after: Gathered, finding: Finding) -> bool:
+def _is_overwritten(check: Check, after: Gathered, finding: Finding, idle: Container[str]) -> bool:
     if len(after[finding.name].replicas) > 1:
         return False
     if finding.cause != "first_values":
         return True
     # The reference has had the ranks' value since, so only a copy of a trained weight is safe.
     value = after[finding.name].replicas[0].tensor
-    trained = (p for p in check.reference.plain.params.values() if p.requires_grad)
+    trained = (p for name, p in check.reference.plain.params.items() if name not in idle)
     return any(same_bits(value, param.detach()) for param in trained)
 
 

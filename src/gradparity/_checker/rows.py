@@ -188,6 +188,8 @@ class History:
     """Whether the reference draws other rows, and so gets the ranks'."""
     has_other_inputs: bool = False
     """Whether, even so, its own code has not made the inputs of the ranks' models."""
+    had_same_rate: bool = False
+    """Whether the two sides have stepped at one learning rate above zero."""
     follows_some_ranks: bool = False
     """Whether each rank has as many rows as the reference, which cannot take them all."""
 

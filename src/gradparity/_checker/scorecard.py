@@ -46,6 +46,7 @@ EXEMPTIONS = {
     "handed_over": "one process reads other rows, so the reference was given the ranks'",
     "beyond_calls": "the calls of its models do not explain the reference's own gradient either",
     "drawn_otherwise": "the reference's first values come from draws that the ranks did not share",
+    "scaled_rate": "one process chose its learning rate for the batch of one rank",
     "waived": "Options(waive=...) names its cause",
     "first_rank_only": "between updates the program computes it, perhaps from buffers that differ",
 }

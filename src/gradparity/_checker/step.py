@@ -6,6 +6,7 @@ from dataclasses import replace
 from gradparity._checker.backward_stage import Backward, check_batches
 from gradparity._checker.buffer_stage import check_buffers
 from gradparity._checker.call_stage import check_calls
+from gradparity._checker.data_stage import adopt_scaled_rate
 from gradparity._checker.hook_stages import (
     FinalGrads,
     check_after_backward,
@@ -38,6 +39,7 @@ def check_step(check: Check, updates: UpdateCheck, state: State, inbox: Inbox) -
         backward.release_gradients()
 
     with inbox.receive(UpdateDone) as steps:
+        adopt_scaled_rate(check, steps)
         update = _update(check, before, backward, grads, steps)
         updates.check(update, check.model_ranks())
         reference.after_update(update.before.tensors(), update.after.tensors(), update.skipped)

@@ -69,7 +69,7 @@ class Draws(TorchFunctionMode):
             states = _states(generator, self._listener.device)
             result = func(*args, **kwargs)
             state = states[-1 if getattr(result, "is_cuda", False) else 0]
-            id_ = DrawId(digest(state), generator is None)
+            id_ = DrawId(digest(state), generator is None or generator is torch.default_generator)
             if self._listener.follows_values():
                 self._listener.on_function(func, args, kwargs, result, id_)
             return result, id_, _by_row(func, args, kwargs, result, id_)

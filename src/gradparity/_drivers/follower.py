@@ -207,7 +207,7 @@ class Follower(Watcher):
             width=self._width,
             first_values={} if self.step else self._first_values,
             draws=self.sources.made,
-            idle=self.models.idle_names(),
+            idle=self.models.idle_names(self.optimizers()),
             written_weights=whole(self.weights.take(self.models.weights())),
             written_buffers=whole({name: copied(buffers[name]) for name in written}),
         )

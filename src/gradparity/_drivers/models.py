@@ -97,9 +97,12 @@ class Models:
         for model in self._found[known:]:
             model.is_idle = True
 
-    def idle_names(self) -> set[str]:
+    def idle_names(self, optimizers: Iterable[Any]) -> set[str]:
+        """The weights that nothing trains, and the buffers of the models that are merely kept."""
+        held = {id(p) for each in optimizers for p in parameters_of(each) if p.requires_grad}
+        weights = {name for name, slot in self.slots().items() if id(slot.trained) not in held}
         idle = [model for model in self._named() if model.is_idle]
-        return {name for m in idle for name in (*m.reader.slots(), *self.buffers(m.root))}
+        return weights | {name for model in idle for name in self.buffers(model.root)}
 
     def choose_namings(self, trained: Iterable[Tensor]) -> None:
         """On the ranks. The only model that trains needs no label."""

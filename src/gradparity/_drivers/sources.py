@@ -43,6 +43,8 @@ class Sources(ABC):
         """The draws before the first update."""
         self._program = program
         self._is_in_loader = False
+        self._has_looped = False
+        """Before its first batch, what moves a generator is set-up, such as a new seed."""
 
     def install(self) -> None:
         Loaders(self).install()
@@ -52,7 +54,8 @@ class Sources(ABC):
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        self._program.note_draws()
+        if self._has_looped:
+            self._program.note_draws()
         self._is_in_loader = True
         try:
             with self._program.aside():
@@ -70,8 +73,9 @@ class Sources(ABC):
     def on_draw(self, make: Make, has_any_size: bool) -> Any:
         # Before there is an optimizer, draws make weights and whole data sets.
         is_in_loop = self.is_reading() and bool(self._program.optimizers())
-        if is_in_loop:
+        if is_in_loop and self._has_looped:
             self._program.note_draws()
+        self._has_looped |= is_in_loop
         result, id_, draw = make()
         if not self._program.step:
             self.made.add(id_)
@@ -122,6 +126,7 @@ class FollowedSources(Sources):
             self._loaders.widen(loader)
 
     def on_batch(self, running: Pass, indices: list[int] | None, batch: Any) -> Any:
+        self._has_looped = True
         return self._loaders.batch(running, indices, batch) if self._catch_up() else batch
 
     def end_update(self, has_all_rows: bool) -> Handed:

@@ -72,7 +72,7 @@ def _run_own_worker(
 
 def _at_our_store(ctx: Context, environment: Mapping[str, str], rendezvous: Any) -> Any:
     """The two sides run at once, and would meet at any address that the program has chosen."""
-    address = f"tcp://{environment['MASTER_ADDR']}:{environment['MASTER_PORT']}"
+    address = {name: environment[name] for name in ("MASTER_ADDR", "MASTER_PORT")}
 
     def redirected(url: str, rank: int = -1, world_size: int = -1, **kwargs: Any) -> Any:
         rank = int(os.environ.get("RANK", ctx.rank)) if rank == -1 else rank
@@ -83,7 +83,8 @@ def _at_our_store(ctx: Context, environment: Mapping[str, str], rendezvous: Any)
                 f"The program joins a process group as rank {rank} of {world_size}, but this is "
                 f"rank {ctx.rank} of {ctx.world_size}. {_FOLLOW_THE_CHECK}"
             )
-        return rendezvous(address, rank, world_size, **kwargs)
+        os.environ.update(address)
+        return rendezvous("env://", rank, world_size, **kwargs)
 
     return redirected
 

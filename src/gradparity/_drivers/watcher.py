@@ -204,7 +204,7 @@ class Watcher(ABC):
     def _around_call(self, module: nn.Module, args: Any, kwargs: Any, function: Any) -> Any:
         if _draws_for_the_loop(module):
             with self.aside():
-                self._enter_call(module, args, kwargs, function)
+                _, args, kwargs = self._enter_call(module, args, kwargs, function)
             return function(module, *args, **kwargs)
         with self.aside():
             call, args, kwargs = self._enter_call(module, args, kwargs, function)

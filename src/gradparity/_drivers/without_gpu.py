@@ -21,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from gradparity._drivers.compat import MOVES, never_a_frame, on_starting_cuda
+from gradparity._record.compat.frames import TORCH_FOLDER
 
 NOTE = (
     "The program names CUDA or NCCL, and ran on the CPU and gloo instead. CUDA's own kernels, "
@@ -42,15 +43,17 @@ class OnTheCpu(TorchFunctionMode):
             kwargs = {**kwargs, "device": _CPU}
         position = MOVES.get(func)
         if position is not None and len(args) > position and _is_gpu(args[position]):
-            self.was_needed = True
-            if func is torch.device:
+            if func is not torch.device:
+                self.was_needed = True
+                args = (*args[:position], _CPU, *args[position + 1 :])
+            elif torch.compiler.is_compiling() or not _is_caller_in(TORCH_FOLDER):
+                self.was_needed = True
                 return _CPU
-            args = (*args[:position], _CPU, *args[position + 1 :])
         return func(*args, **kwargs)
 
     def install(self) -> dict[Any, Any]:
         """Returns the functions that it has replaced, each with its replacement."""
-        os.environ["ACCELERATE_USE_CPU"] = "true"
+        os.environ.update(CUDA_VISIBLE_DEVICES="", ACCELERATE_USE_CPU="true")
         torch.cuda.is_available = lambda: False
         on_starting_cuda(_needs_a_gpu)
         torch.serialization.register_package(0, lambda storage: None, self._load)
@@ -60,7 +63,11 @@ class OnTheCpu(TorchFunctionMode):
         for name, stand_in in _stand_ins().items():
             owner, _, leaf = name.rpartition(".")
             module = getattr(torch, owner)
-            setattr(module, leaf, _unless_torch_calls(getattr(module, leaf), stand_in))
+            # A library that counts GPUs would go on to use them.
+            knowing = (
+                "-packages" if leaf in ("device_count", "current_accelerator") else TORCH_FOLDER
+            )
+            setattr(module, leaf, _unless_called_in(knowing, getattr(module, leaf), stand_in))
         for kind in (DistributedDataParallel, FullyShardedDataParallel, device_mesh.DeviceMesh):
             kind.__init__ = self._with_cpu_arguments(kind.__init__)  # type: ignore[method-assign]
         replaced = {}
@@ -135,7 +142,7 @@ def _stand_ins() -> dict[str, Any]:
         "cuda.get_rng_state": lambda device=None: torch.get_rng_state(),
         "cuda.set_rng_state": lambda state, device=None: torch.set_rng_state(state),
         "cuda.get_rng_state_all": lambda: [torch.get_rng_state()],
-        "cuda.set_rng_state_all": lambda states: torch.set_rng_state(states[0]),
+        "cuda.set_rng_state_all": lambda states: list(map(torch.set_rng_state, states)),
         "cuda.get_device_capability": returning((8, 0)),
         "cuda.stream": returning(nullcontext()),
         "cuda.current_stream": returning(torch.cpu.Stream()),
@@ -148,15 +155,20 @@ def _stand_ins() -> dict[str, Any]:
     }
 
 
-def _unless_torch_calls(original: Any, stand_in: Any) -> Any:
+def _unless_called_in(folder: str, original: Any, stand_in: Any) -> Any:
     """torch itself must go on knowing that there is no GPU."""
 
     @wraps(original)
     def either(*args: Any, **kwargs: Any) -> Any:
-        package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
-        return (original if package == "torch" else stand_in)(*args, **kwargs)
+        is_known = _is_caller_in(folder) or _is_caller_in(TORCH_FOLDER)
+        return (original if is_known else stand_in)(*args, **kwargs)
 
     return either
+
+
+def _is_caller_in(folder: str) -> bool:
+    """The caller of the function that asks."""
+    return folder in sys._getframe(2).f_code.co_filename
 
 
 def _needs_a_gpu() -> NoReturn:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +30,9 @@ class Monitor(Protocol):
 
     def deadlock(self, folder: Path) -> str | None:
         """Proof that the ranks cannot go on, if there is any. Polled while the caller waits."""
+
+    def out_of_step(self, folder: Path, held: Collection[int]) -> str | None:
+        """Says so if a rank waits for one of those that are `held` back until it catches up."""
 
     def describe(self, folder: Path) -> str:
         """What each rank was doing, for a `WorkerError`; empty if there is nothing to say."""

@@ -48,7 +48,8 @@ class Failure(NamedTuple):
     @classmethod
     def of(cls, error: BaseException, rank: int) -> Failure:
         when, frames = time.time(), _from_the_first_call_out(error.__traceback__)
-        trace = "".join(traceback.format_exception(type(error), error, frames))
+        entries = traceback.format_exception(type(error), error, frames)
+        trace = "".join(entry for entry in entries if not _only_passes_on(entry))
         if isinstance(error, SystemExit):
             return cls(when, rank, f"called sys.exit({error.code!r}).", trace)
         summary = "".join(traceback.format_exception_only(error)).strip().partition("\n")[0]
@@ -93,6 +94,12 @@ def _from_the_first_call_out(frames: TracebackType | None) -> TracebackType | No
     while outside and outside.tb_frame.f_code.co_filename.startswith(_PACKAGE + os.sep):
         outside = outside.tb_next
     return outside or frames
+
+
+def _only_passes_on(entry: str) -> bool:
+    """A function mode puts frames of its own around each call of torch."""
+    place = entry.partition("\n")[0]
+    return place.endswith(", in __torch_function__") or "handle_torch_function" in entry
 
 
 def _is_ours(file: str) -> bool:

@@ -42,7 +42,15 @@ from gradparity._launch.processes import (
     remove_folders,
     send,
 )
-from gradparity._launch.rank import Done, Missed, Ready, Reserve, Reserved, Reusable
+from gradparity._launch.rank import (
+    Done,
+    Missed,
+    Ready,
+    Reserve,
+    Reserved,
+    Reusable,
+    is_too_far_ahead,
+)
 from gradparity._launch.transport import (
     Message,
     Round,
@@ -124,6 +132,10 @@ class _Connection:
     @property
     def has_failed(self) -> bool:
         return self.failure is not None or self.death is not None
+
+    @property
+    def is_held_back(self) -> bool:
+        return is_too_far_ahead([message.nbytes for message, _ in tuple(self.inbox)])
 
     def take(self) -> tuple[Message, _Block | None]:
         self.tell(None)
@@ -352,8 +364,12 @@ class LocalRanks:
             return
         if not self.are_ready:
             timeout = max(timeout, START_UP_SECONDS)
-        elif monitor and idle > _POLL_SECONDS and (proof := monitor.deadlock(self._folders.run)):
-            raise self._error(f"The ranks cannot go on. {proof}", self._stacks())
+        elif monitor and idle > _POLL_SECONDS:
+            folder = self._folders.run
+            held = [each.rank for each in self._connections if each.is_held_back]
+            proof = monitor.deadlock(folder) or (held and monitor.out_of_step(folder, held))
+            if proof:
+                raise self._error(f"The ranks cannot go on. {proof}", self._stacks())
         if idle > timeout:
             headline = describe_timeout(timeout, (each.rank for each in awaited))
             raise self._error(headline, self._stacks())

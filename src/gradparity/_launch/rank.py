@@ -11,7 +11,7 @@ import socket
 import sys
 import warnings
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -223,6 +223,11 @@ def _prepare_process(spec: RankSpec) -> None:
         compat.settle_attention_order(spec.device)
 
 
+def is_too_far_ahead(sizes: Collection[int]) -> bool:
+    """Takes those of the messages that the caller has yet to take."""
+    return len(sizes) >= _MESSAGES_AHEAD or sum(sizes) > _BYTES_AHEAD
+
+
 @dataclass
 class Outbox:
     """A program's `emit`. It holds the rank back while the caller has too much yet to take.
@@ -238,7 +243,7 @@ class Outbox:
     _untaken: deque[int] = field(default_factory=deque)
 
     def __call__(self, event: object) -> None:
-        while len(self._untaken) >= _MESSAGES_AHEAD or sum(self._untaken) > _BYTES_AHEAD:
+        while is_too_far_ahead(self._untaken):
             self._await_taking()
         round_, reserve = (
             self._round if self.has_peers else None,

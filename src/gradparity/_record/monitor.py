@@ -9,7 +9,7 @@ import itertools
 import json
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -145,6 +145,7 @@ class _Writer(Listener):
 
 # How long all journals must stand still, so that what is under way can arrive. NCCL completes
 # unseen by the host, so there only a long silence tells a hang from a mismatch that returned.
+_QUIET_SECONDS_IF_HELD = 5.0
 _QUIET_SECONDS_ON_CPU = 1.0
 _QUIET_SECONDS_ON_CUDA = 10.0
 
@@ -182,6 +183,20 @@ class CollectiveMonitor:
         if proof is None:
             self._found_nothing = self._moved_at, with_cuda
         return proof
+
+    def out_of_step(self, folder: Path, held: Collection[int]) -> str | None:
+        self._catch_up(folder)
+        if not self._is_complete() or time.monotonic() - self._moved_at < _QUIET_SECONDS_IF_HELD:
+            return None
+        for group in _group_calls(self._journals):
+            waiting = [r for r, entry in group.present.items() if entry.needed and r not in held]
+            if waiting and (ahead := [rank for rank in group.absent if rank in held]):
+                return (
+                    f"Rank {ahead[0]} has made an update that rank {waiting[0]} has not made. Rank "
+                    f"{waiting[0]} has gone on to {group.title}. Look for a step of the optimizer "
+                    "that only some ranks make."
+                )
+        return None
 
     def describe(self, folder: Path) -> str:
         self._catch_up(folder)

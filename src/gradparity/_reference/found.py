@@ -85,7 +85,7 @@ class OwnUpdate:
     draws: Collection[DrawId]
     """Those that it made before its first update."""
     idle: Collection[str]
-    """The tensors of the models that it keeps, and had not called when they were found."""
+    """The tensors that nothing trains, and that perhaps nothing reads."""
     written_weights: Tensors
     written_buffers: Tensors
     """After its last call."""

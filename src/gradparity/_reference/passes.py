@@ -345,7 +345,7 @@ def perturb_terms_of_small_biases(loss: Tensor, perturbation: Perturbation) -> N
     def perturbed(grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
         copies = tuple(grad if grad is None or grad.is_sparse else grad.clone() for grad in grads)
         fp32 = [c for c in copies if c is not None and c.dtype == torch.float32 and not c.is_sparse]
-        perturb(fp32, perturbation)
+        perturb(map(plain_data, fp32), perturbation)
         return copies
 
     for node in compat.graph_nodes(loss):
