@@ -361,6 +361,36 @@ def first_rank_only(fault):
     return {"train": program(build, between=between)}
 
 
+@hiding("setup", "0.weight")
+def drawn_otherwise(fault):
+    def build():
+        torch.manual_seed(dist.get_world_size() + fault * dist.get_rank())
+        return mlp()
+
+    return {"train": program(build, partial(DDP, init_sync=False))}
+
+
+@hiding("update", "0.weight")
+def scaled_rate(fault):
+    def optim(model):
+        decay = 0.5 if fault and dist.get_world_size() > 1 else 0.0
+        return torch.optim.AdamW(
+            model.parameters(), 0.01 * dist.get_world_size(), weight_decay=decay
+        )
+
+    return {"train": program(batch=lambda ctx, step: rows(10 * step + ctx.rank), optim=optim)}
+
+
+@hiding("grad", "2.weight")
+def waived(fault):
+    def wrap(model):
+        model[0].weight.register_hook(lambda grad: 2 * grad)
+        model[2].weight.register_hook(lambda grad: grad.roll(int(fault), 0))
+        return DDP(model)
+
+    return on_mlp(wrap, mlp, rows(0), options=gp.Options(waive=["scaled"]))
+
+
 def check(**arguments):
     return (gp.check_training if "train" in arguments else gp.check_parity)(**arguments)
 

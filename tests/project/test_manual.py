@@ -10,7 +10,7 @@ import pytest
 import gradparity as gp
 from gradparity._diagnosis.advice import ADVICE
 from gradparity._findings import STAGES
-from gradparity._options import HEALTH_CHECKS
+from gradparity._options import CAUSES, CAVEATS, HEALTH_CHECKS
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("error::gradparity.ParityWarning")]
 
@@ -67,7 +67,8 @@ def test_every_public_name_field_and_argument_is_documented():
 
 def test_every_stage_cause_and_refusal_is_explained():
     rows = re.findall(r"^\| `(\w+)` \|", read("failures.md"), re.MULTILINE)
-    assert {*STAGES, *ADVICE, *HEALTH_CHECKS} <= set(rows)
+    assert {*STAGES, *CAUSES, *CAVEATS, *HEALTH_CHECKS} <= set(rows)
+    assert ADVICE.keys() == set(CAUSES)
 
 
 @pytest.mark.parametrize("name", PAGES)

@@ -251,14 +251,11 @@ if sys.platform == "linux":
     os.register_at_fork(after_in_child=_pool.disown)
 
 
-def with_hash_seed(environment: Mapping[str, str], rank: int) -> dict[str, str]:
-    """Under torchrun each rank has its own, and so its own order of a set of strings.
-
-    A fork has its server's. Two servers are enough for neighbours along each axis to differ.
-    """
+def with_hash_seed(environment: Mapping[str, str], seed: int) -> dict[str, str]:
+    """Under torchrun each rank has its own, and so its own order of a set, unless one is set."""
     if environment.get("PYTHONHASHSEED", "random") not in ("", "random"):
         return dict(environment)
-    return {**environment, "PYTHONHASHSEED": str(1 + rank.bit_count() % 2)}
+    return {**environment, "PYTHONHASHSEED": str(seed)}
 
 
 def start_fork_servers(environment: Mapping[str, str], world_size: int) -> list[ForkServer | None]:
@@ -268,7 +265,8 @@ def start_fork_servers(environment: Mapping[str, str], world_size: int) -> list[
     by_seed: dict[str, ForkServer] = {}
     servers: list[ForkServer | None] = []
     for rank in range(world_size):
-        seeded = with_hash_seed(environment, rank)
+        # A fork has its server's seed. With two, neighbours along each axis of a mesh differ.
+        seeded = with_hash_seed(environment, 1 + rank.bit_count() % 2)
         seed = seeded["PYTHONHASHSEED"]
         if seed not in by_seed:
             by_seed[seed] = _pool.get(seeded)

@@ -204,7 +204,7 @@ class LocalLauncher:
         return start_fork_servers(self.surroundings.environment, size)
 
     def _starter(self, spec: RankSpec, server: ForkServer | None) -> Callable[[Ends], Process]:
-        environment = with_hash_seed(self.surroundings.environment, spec.rank)
+        environment = with_hash_seed(self.surroundings.environment, 1 + spec.rank)
         if server is not None:
             return partial(server.fork, folders=spec.folders.paths)
         return partial(FreshProcess.start, {**environment, **spec.variables}, spec.folders.paths)
