@@ -170,13 +170,15 @@ def _resumption(
             "A restart needs new ranks, but this process is in a process group. Call check_parity "
             "from plain python or pytest, not under torchrun."
         )
+    before = layout
     if restart.mesh is not None:
         layout = make_layout(restart.world_size, restart.mesh, options.data_axes)
     elif restart.world_size not in (None, layout.world_size):
         if len(layout.axes) > 1:
             raise ValueError("With a mesh of several axes, give the new one as Restart(mesh=...).")
         layout = replace(layout, axes=dict.fromkeys(layout.axes, restart.world_size or 1))
-    save, load = restart.save or save_checkpoint, restart.load or load_checkpoint
+    save = restart.save or partial(save_checkpoint, reshards=layout != before)
+    load = restart.load or partial(load_checkpoint, reshards=layout != before)
     for name, function in {"Restart(save=...)": save, "Restart(load=...)": load}.items():
         require_signature(name, function, "model, ctx", "model")
         dump_arguments({name: function}, Sources())

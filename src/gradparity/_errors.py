@@ -24,12 +24,15 @@ class ParityWarning(UserWarning):
 
     __module__ = "gradparity"
 
-    def __init__(self, name: str, text: str) -> None:
-        super().__init__(name, text)
+    def __init__(self, name: str, text: str, can_be_waived: bool = True) -> None:
+        super().__init__(name, text, can_be_waived)
         self.name = name
         self.text = text
+        self._can_be_waived = can_be_waived
 
     def __str__(self) -> str:
+        if not self._can_be_waived:
+            return f"{self.name}: {self.text}"
         return f"{self.name}: {self.text} If that is meant, pass Options(waive=[{self.name!r}])."
 
 
@@ -66,4 +69,4 @@ class CannotCheck(HealthCheckError):
         return type(self), (self.reason, self.name)
 
     def __str__(self) -> str:
-        return f"This program cannot be checked: {self.reason}"
+        return f"This cannot be checked: {self.reason}"

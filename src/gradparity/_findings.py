@@ -15,6 +15,7 @@ STAGES = (
     "after_step",
     "buffer",
     "result",
+    "replicas",
 )
 
 

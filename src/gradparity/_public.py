@@ -20,6 +20,7 @@ from gradparity._record.events import CollectiveEvent, MemoryEvent, ShardingEven
 from gradparity._record.expectations import expected_all_gather_bytes, expected_fsdp_memory
 from gradparity._record.memory import record_memory
 from gradparity._record.sharding import record_sharding
+from gradparity._replicas import assert_replicas_equal
 from gradparity._report.regression import assert_same_run
 from gradparity._report.report import Report
 from gradparity._restart import Restart
@@ -46,6 +47,7 @@ __all__ = [
     "assert_collectives",
     "assert_launches_before_waits",
     "assert_memory_within",
+    "assert_replicas_equal",
     "assert_same_order",
     "assert_same_run",
     "check_parity",

@@ -152,3 +152,27 @@ def test_the_limit_of_a_nested_cgroup_counts(tmp_path, line, file):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert devices._host_memory(tmp_path) == 4096
+
+
+@pytest.mark.parametrize(
+    ("variables", "visible"),
+    [
+        ({"HIP_VISIBLE_DEVICES": "5,6,7", "CUDA_VISIBLE_DEVICES": "1,2,3"}, "6,7,5"),
+        ({"ROCR_VISIBLE_DEVICES": "5,6,7"}, "1,2,0"),
+    ],
+)
+def test_rocms_own_variables_come_first(machine, monkeypatch, variables, visible):
+    machine.count = 3
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert devices.place_ranks(2, gpu(0), {}).variables(0, 1)["HIP_VISIBLE_DEVICES"] == visible
+
+
+def test_tensors_are_copied_by_ipc_only_within_one_gpu(machine):
+    def beside(gpus):
+        machine.count = gpus
+        placement = devices.place_ranks(2, gpu(0), {})
+        return [placement.is_beside(rank, gpu(0), {}) for rank in range(2)]
+
+    assert [beside(1), beside(2), beside(3)] == [[True, True], [True, False], [False, False]]

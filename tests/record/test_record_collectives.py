@@ -278,3 +278,20 @@ def test_float8_weights_are_gathered_as_one_byte_each():
     assert expected["blocks.0"] == 32 * 32 + 4 * 64
     gp.assert_collectives(events, "all_gather", out_bytes=expected)
     gp.assert_collectives(events, "all_reduce", op="max", in_bytes=4)
+
+
+def test_the_sentinel_works_of_a_batch_are_waited_for_through_the_one_that_ends_it():
+    """torch 2.16's NCCL returns such works, which gloo cannot, so its calls are simulated."""
+    from gradparity._record.collectives import _Matcher
+    from gradparity._record.compat.collectives import Call
+
+    matcher = _Matcher()
+    call = Call("send", "0", (0, 1), [torch.ones(2)], [], False, True, None, 1, 0, (), ())
+    with gp.record_collectives() as events:
+        matcher.coalescing()
+        for sentinel in (1, 2):
+            matcher.launch(call, lambda work=sentinel: work)
+        matcher.coalesced(3)
+        with matcher.waiting([3], [], timed=False):
+            pass
+    assert [event.waited_at is not None for event in events] == [True, True]

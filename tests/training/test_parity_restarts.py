@@ -1,15 +1,20 @@
 """`check_parity` across a restart."""
 
+from functools import partial
+
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 import gradparity as gp
 from catalogue import by_hand
 from kit.checks import check_mlp
+from kit.eager import eager
 from kit.programs import mlp, rows
 
 
@@ -95,7 +100,85 @@ def test_wrong_restarts():
         gp.Restart(after=1, save=print)
 
 
-def test_plain_shards_need_a_checkpoint_of_their_own():
-    with pytest.raises(gp.WorkerError, match=r"parts of gate_up.weight.*Restart\(save="):
-        restart = gp.Restart(after=1)
+def test_plain_shards_need_a_checkpoint_of_their_own_on_another_mesh():
+    def restarted(**mesh):
+        restart = gp.Restart(after=1, mesh=mesh)
         check_mlp(by_hand.gated_in_parallel, by_hand.Gated, mesh={"tp": 2}, restart=restart)
+
+    restarted(tp=2)
+    with pytest.raises(gp.WorkerError, match=r"parts of gate_up.weight.*Restart\(save="):
+        restarted(tp=1)
+
+
+class Late(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x) if x[0, 0] == 7 else self[0](x)
+
+
+def sparse():
+    return nn.Embedding(9, 8, sparse=True)
+
+
+def zero_redundancy(model):
+    optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)
+    return gp.Setup(DistributedDataParallel(model), optimizer=optimizer)
+
+
+def mean_squared(model, batch):
+    return F.mse_loss(model(batch[0]), batch[1])
+
+
+def layers():
+    return [nn.Linear(8, 8) for _ in range(4)]
+
+
+PAIRS = [(rows(step), rows(9)) for step in range(4)]
+LATE = [(x.index_fill(1, torch.tensor(0), 5.0 + step), y) for step, (x, y) in enumerate(PAIRS)]
+SET_UPS = {
+    "pipeline": {
+        "ref_builder": lambda: nn.Sequential(*layers()),
+        "dist_wrapper": gp.pipelined(None, F.mse_loss, micro_batches=2),
+        "mesh": {"pp": 2},
+    },
+    "zero_redundancy": {"dist_wrapper": zero_redundancy},
+    "late_gradient": {
+        "ref_builder": lambda: Late(*layers()),
+        "dist_wrapper": partial(DistributedDataParallel, find_unused_parameters=True),
+        "inputs": LATE,
+    },
+    "sparse": {
+        "ref_builder": sparse,
+        "optim": torch.optim.SparseAdam,
+        "inputs": [(torch.arange(8).roll(step), rows(step)) for step in range(4)],
+    },
+}
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("name", "ranks"), [*((name, 2) for name in SET_UPS), *((name, 4) for name in [*SET_UPS][:3])]
+)
+def test_the_default_checkpoint(name, ranks):
+    usual = {"ref_builder": mlp, "dist_wrapper": DistributedDataParallel, "inputs": PAIRS}
+    arguments = usual | {"optim": torch.optim.AdamW, "loss_fn": mean_squared} | SET_UPS[name]
+    report = gp.check_parity(**arguments, steps=4, restart=gp.Restart(after=2, world_size=ranks))
+    assert len(report.losses) == 4 and not report.caveats
+
+
+@pytest.mark.cpu_only
+@pytest.mark.filterwarnings("ignore::gradparity.ParityWarning")
+@pytest.mark.parametrize("in_int8", [False, True])
+def test_the_default_checkpoint_with_quantized_state_or_weights(in_int8):
+    from torchao.optim import AdamW8bit, _AdamW
+    from torchao.prototype.quantized_training import int8_weight_only_quantized_training
+    from torchao.quantization import quantize_
+
+    def build():
+        model = nn.Sequential(nn.Linear(8, 128), nn.Linear(128, 128))
+        if in_int8:
+            quantize_(model, int8_weight_only_quantized_training())
+        return model
+
+    optim = eager(_AdamW if in_int8 else AdamW8bit)
+    report = gp.check_parity(build, fully_shard, optim, rows(0), restart=gp.Restart(after=2))
+    assert len(report.losses) == 3

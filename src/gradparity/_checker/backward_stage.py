@@ -14,10 +14,16 @@ from gradparity._checker.causes import FailedPass
 from gradparity._checker.first_pass import comparable, first_pass
 from gradparity._checker.plan import Check, State, rewound
 from gradparity._checker.pooling import pooled_ends
-from gradparity._checker.readings import SplitQuestion, forced_reading, joined_readings
+from gradparity._checker.readings import (
+    SplitQuestion,
+    forced_reading,
+    joined_only,
+    joined_readings,
+    require_synchronised_norms,
+)
 from gradparity._checker.replay import LOSS, Reading, StepReplay, replay_of
 from gradparity._checker.scorecard import Mismatch
-from gradparity._errors import WorkerError
+from gradparity._errors import CannotCheck, HealthCheckError, WorkerError
 from gradparity._events import BackwardDone, mean_losses
 from gradparity._findings import Finding
 from gradparity._reference.passes import End, Pass, Start
@@ -25,7 +31,7 @@ from gradparity._shards.assemble import FullTensor, Gathered, Replica
 from gradparity._tolerance.compare import Result, compare, eps, first_bound
 from gradparity._tolerance.distance import fingerprints, gap
 from gradparity._tolerance.noise import Noise
-from gradparity._tolerance.values import ValueTolerance
+from gradparity._tolerance.values import ValueTolerance, resolution_of
 
 # Means over micro-batches are taken in float64 on both sides, but in another order.
 _SAME_SUM = 1e-12
@@ -124,7 +130,7 @@ def check_batches(check: Check, state: State, events: Sequence[BackwardDone]) ->
     step = events[0].step
     losses = mean_losses([event.loss for event in events])
     actual = _visible_grads(check, events)
-    replay, done, overflowed = first_pass(replay_of(check, state, events), state, losses, actual)
+    replay, done, overflowed = _first_pass(replay_of(check, state, events), state, losses, actual)
     health.note_masks(replay, events)
     question = SplitQuestion(replay, done)
     compared = None if overflowed else actual
@@ -134,8 +140,10 @@ def check_batches(check: Check, state: State, events: Sequence[BackwardDone]) ->
     health.require_finite(card, step, {LOSS: outputs[LOSS]} if overflowed else outputs)
     card.losses.append(_mean(losses.values()))
     card.reference_losses.append(outputs[LOSS].item())
+    _require_room(question, attempt)
     _check_loss(attempt, losses, compared)
     deferred = check_grads(attempt, compared)
+    require_synchronised_norms(attempt.replay, attempt.done)
     _remark_on_split(question, attempt.replay)
 
     # A gradient that was zeroed rather than unset is still there, even if the pass adds none.
@@ -151,6 +159,29 @@ def check_batches(check: Check, state: State, events: Sequence[BackwardDone]) ->
     if deferred is not None:
         backward.own = attempt.done.grads
     return backward
+
+
+def _first_pass(
+    replay: StepReplay, state: State, losses: Mapping[int, float], actual: Gathered | None
+) -> tuple[StepReplay, Pass, bool]:
+    """A reference that is to take the joined batch need not be able to take a part of it."""
+    try:
+        return first_pass(replay, state, losses, actual)
+    except (RuntimeError, ValueError, AssertionError, IndexError) as error:
+        if isinstance(error, HealthCheckError) or (joined := joined_only(replay)) is None:
+            raise
+    return first_pass(joined, state, losses, actual)
+
+
+def _require_room(question: SplitQuestion, attempt: Attempt) -> None:
+    """Ranks that agree with each other may rightly have the result of the joined batch."""
+    has_failed = attempt.failed_grads or not attempt.has_right_loss
+    if question.out_of_memory and has_failed and all(r.replicas == 1 for r in attempt.grads):
+        raise CannotCheck(
+            "the ranks do not have the mean of their own batches, and the joined batch, whose "
+            "result they may rightly have, does not fit into memory "
+            f"({question.out_of_memory[0]}). Check with a smaller batch."
+        )
 
 
 def conclude(
@@ -309,7 +340,24 @@ def judge_grads(
     """`is_same` says that the ranks' forward is the reference's to the bit."""
     rule = value_rule(replay, noise)
     results = compare(actual, expected, rule)
+    _measure_what_could_hide(replay, expected, results)
     return _sharpened(results, actual, rule, replay) if is_same else results
+
+
+def _measure_what_could_hide(
+    replay: StepReplay, expected: Mapping[str, Tensor], results: Sequence[Result]
+) -> None:
+    """Equal gradients need no noise measured, and yet a fault within that noise would have passed.
+
+    In half precision that is far more than the first bound, so one pass of the first step shows it.
+    """
+    card = replay.check.card
+    if eps(replay.own_dtype) <= eps(torch.float32) or not all(r.passed for r in results):
+        return
+    names = [r.name for r in results if r.verdict.resolution and r.name not in card.could_hide]
+    noise = Noise({name: expected[name] for name in names}, replay.replays())
+    for name in names:
+        card.could_hide[name] = resolution_of(noise, name, replay.own_dtype)
 
 
 def _has_same_forward(replay: StepReplay, done: Pass, losses: Mapping[int, float]) -> bool:

@@ -1,7 +1,9 @@
 """What weights and optimizer state in few bits do to an update, on both sides or on one."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,9 +11,13 @@ from torch import Tensor
 from gradparity._checker.scorecard import Scorecard
 from gradparity._events import OptimizerView
 from gradparity._findings import Finding
-from gradparity._shards.compat import is_quantized, plain_data
+from gradparity._nested import leaves
+from gradparity._shards.assemble import same_bits
+from gradparity._shards.compat import is_quantized, memory_of, plain_data
+from gradparity._tolerance.compare import eps
 from gradparity._tolerance.noise import Tensors
 from gradparity._tolerance.optimizers import Settings, States
+from gradparity._wording import name_dtype
 
 # These keep neither a master copy nor what rounding has left over. Another optimizer may.
 _FORGETFUL = ("torch.optim.", "torchao.optim.adam.")
@@ -53,6 +59,56 @@ class RoundedAway:
                 "their whole update to rounding, in the plain model too. Keep fp32 master weights, "
                 "round stochastically, or check at a higher learning rate.",
             )
+
+
+def lost_master_weights(
+    params: Mapping[str, Tensor],
+    optimizers: Sequence[Any],
+    views: Sequence[OptimizerView],
+    step: int,
+) -> list[Finding]:
+    """Where the reference's optimizer keeps a finer copy of a weight, and that of the ranks none.
+
+    The reference follows the ranks' weights, so what they round away would show only much later.
+    """
+    forgetful = {
+        name: [r for r, view in enumerate(views) if name in view.settings and _forgets(view, name)]
+        for name, param in params.items()
+        if param.dtype in (torch.bfloat16, torch.float16) and param.grad is not None
+    }
+    if not any(forgetful.values()):
+        return []
+    kept = [tensor for optimizer in optimizers for tensor in _kept_by(optimizer)]
+    findings = []
+    for name, ranks in forgetful.items():
+        value = plain_data(params[name])
+        finer = (t for t in kept if t.shape == value.shape and 0 < eps(t.dtype) < eps(value.dtype))
+        if ranks and value.any() and any(same_bits(t.to(value), value) for t in finer):
+            detail = (
+                f"the reference's optimizer keeps a master copy of it, and that of the ranks steps "
+                f"it in {name_dtype(value.dtype)}, where small updates round away"
+            )
+            findings.append(
+                Finding(
+                    "update", step, name, tuple(ranks), math.inf, 0.0, "precision", None, detail
+                )
+            )
+    return findings
+
+
+def _forgets(view: OptimizerView, name: str) -> bool:
+    settings = view.settings[name]
+    is_random = any("stochastic" in key and value for key, value in settings.values.items())
+    return settings.classes[0].startswith(_FORGETFUL) and not is_random
+
+
+def _kept_by(optimizer: Any) -> Iterator[Tensor]:
+    """In its state, its attributes, or an optimizer inside it."""
+    for leaf in leaves(vars(optimizer)).values():
+        if isinstance(leaf, Tensor):
+            yield from memory_of(leaf)
+        elif isinstance(leaf, torch.optim.Optimizer) and leaf is not optimizer:
+            yield from _kept_by(leaf)
 
 
 def with_quantized_state_explained(

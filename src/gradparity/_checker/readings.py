@@ -13,7 +13,7 @@ its loss is given the weight that it has in the joined batch.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -22,6 +22,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from gradparity._batches.batches import Join
 from gradparity._checker.replay import Reading, StepReplay
+from gradparity._checker.scorecard import mismatch
 from gradparity._reference import compat
 from gradparity._reference.arithmetic import Arithmetic, rounding_unit
 from gradparity._reference.built import BuiltReference
@@ -52,6 +53,39 @@ def forced_reading(replay: StepReplay, batch: str, question: "SplitQuestion") ->
     if join is None or (batch == "across_ranks" and not join.across):
         raise unjoinable(batch, question.obstacle)
     return joined_readings(replay.rank_starts[0], join)[0 if batch == "global" else -1]
+
+
+def joined_only(replay: StepReplay) -> StepReplay | None:
+    """With the reading that `Reference(batch=...)` forces in the place of each rank's batch."""
+    plan = replay.check.plan
+    joins = plan.feed.steps[replay.step].joins
+    if plan.reference.batch not in ("global", "across_ranks") or not joins:
+        return None
+    readings = joined_readings(replay.rank_starts[0], joins[0])
+    reading = readings[0 if plan.reference.batch == "global" else -1]
+    starts = [*reading.starts] * len(replay.rank_starts)
+    return replace(replay, rank_starts=starts, reading=replace(replay.reading, starts=starts))
+
+
+def require_synchronised_norms(replay: StepReplay, done: Pass) -> None:
+    """In one process `SyncBatchNorm` is a plain one, so each rank's batch apart would pass."""
+    check = replay.check
+    plain = check.reference.plain
+    is_apart = len(replay.reading.starts) > 1 and check.plan.reference.batch == "auto"
+    start = replay.rank_starts[0]
+    for module, attributes in zip(plain.modules(), start.attributes, strict=True):
+        if not (is_apart and isinstance(module, nn.SyncBatchNorm) and attributes["training"]):
+            continue
+        name = plain.module_names[module]
+        count = join_names(name, "num_batches_tracked")
+        has_counted = count in start.buffers and done.ends[0].buffers[count] > start.buffers[count]
+        if has_counted or join_names(name, "weight") in done.grads:
+            detail = (
+                "it is a SyncBatchNorm in the plain model, but each rank normalises by its own "
+                "batch alone"
+            )
+            ranks = range(check.layout.world_size)
+            check.card.fail(mismatch("grad", replay.step, name, ranks, "depends_on_split", detail))
 
 
 def unjoinable(batch: str, obstacle: str) -> ValueError:
@@ -85,6 +119,8 @@ class SplitQuestion:
     per_rank: Pass
     other_replayer: Replayer | None = None
     """One with another loss than the check's."""
+    out_of_memory: list[str] = field(default_factory=list)
+    """The errors of the passes that did not fit."""
 
     @property
     def obstacle(self) -> str:
@@ -127,6 +163,8 @@ class SplitQuestion:
         """Why `gap` is `None`."""
         if self._frozen is None:
             return "the pass draws random numbers even in eval mode"
+        if self.out_of_memory:
+            return "the joined batch does not fit into memory"
         if self.join is None:
             return f"the ranks' batches cannot be joined: {self.obstacle}"
         return "the plain model does not run on the joined batch"
@@ -328,7 +366,10 @@ class SplitQuestion:
         replayer = self.other_replayer or self.replay.check.reference.replayer
         try:
             return replayer.run(starts, arithmetic or self._arithmetic, backward=backward)
-        except Exception:  # a fixed batch size, a wrong guess at padding, or too little memory
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            self.out_of_memory.append(str(error).partition("\n")[0])
+            return None
+        except Exception:  # a fixed batch size, or a wrong guess at padding
             return None
 
 

@@ -102,6 +102,8 @@ class Scorecard:
         self.active_hooks: set[str] = set()
         """The reference's hooks that changed something."""
         self.differing_buffers: set[str] = set()
+        self.could_hide: dict[str, float] = {}
+        """By gradient, the relative error that its measured noise would let pass."""
         self.unshared: set[str] = set()
         """The tensors whose replicas are let differ, so that only the first one is compared."""
         self.readings: dict[str, None] = {}
@@ -189,6 +191,13 @@ class Scorecard:
     def has_drift(self) -> bool:
         return any(key[0] == "drifting_replicas" and key[1] != "buffer" for key in self._exempted)
 
+    @property
+    def drifting(self) -> set[str]:
+        kinds = self._exempted.items()
+        return {
+            name for key, (_, names) in kinds if key[0] == "drifting_replicas" for name in names
+        }
+
     def conclude(
         self,
         stage: str,
@@ -215,6 +224,9 @@ class Scorecard:
             if isinstance(digest, Future):
                 self._hashing[len(self._comparisons)] = digest
             verdict = result.verdict
+            if stage == "grad" and verdict.resolution and verdict.exemption != "own_tolerance":
+                hidden = max(verdict.resolution, self.could_hide.get(result.name, 0.0))
+                verdict = replace(verdict, resolution=hidden)
             comparison = Comparison(
                 stage=stage,
                 step=step,

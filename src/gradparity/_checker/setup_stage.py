@@ -149,15 +149,29 @@ def _adopt_own_init(
 def _has_equal_shards(actual: Gathered, name: str) -> bool:
     """A constant, such as a norm's ones, is rightly the same in each shard."""
     by_place = {(s.box, s.span): s.data for _, s in actual.shards(name) if s.data is not None}
-    varied = [t for t in by_place.values() if t.numel() and (t != t.flatten()[0]).any()]
+    varied = [t for t in by_place.values() if _is_varied(t)]
     return any(same_bits(left, right) for left, right in itertools.combinations(varied, 2))
+
+
+def _is_varied(tensor: Tensor) -> bool:
+    return bool(tensor.numel()) and bool((tensor != tensor.flatten()[0]).any())
 
 
 def _constant_buffers(
     check: Check, reference: BuiltReference, actual: Gathered, own: Mapping[str, Tensor]
 ) -> set[str]:
-    """Buffers that no checkpoint holds and no seed changes: an initialisation must keep these."""
-    names = (reference.plain.transient_buffers() & own.keys()) - set(reference.on_meta)
+    """The buffers that an initialisation must keep, since no seed or checkpoint changes them.
+
+    One that a checkpoint may rightly fill, such as a norm's statistics, is built uniform.
+    """
+    plain = reference.plain
+    computed = {
+        name
+        for name in plain.buffers().keys() & own.keys()
+        if own[name].numel() and name in actual and actual[name].replicas
+        if _is_varied(own[name]) or (own[name].any() and not actual.tensors()[name].any())
+    }
+    names = (plain.transient_buffers() & own.keys() | computed) - set(reference.on_meta)
     changed = [
         name
         for name in names

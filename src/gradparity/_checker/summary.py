@@ -8,8 +8,10 @@ from typing import Any
 from gradparity._checker.plan import Check
 from gradparity._events import SetupDone
 from gradparity._reference.recipe import Recipe
-from gradparity._shards.shard import size_of
+from gradparity._shards.shard import Shard, size_of
 from gradparity._wording import name_dtype
+
+_FEW_OF_THE_PARAMETERS = 0.1
 
 
 def describe_check(check: Check, recipe: Recipe, events: Sequence[SetupDone]) -> dict[str, str]:
@@ -34,8 +36,47 @@ def describe_check(check: Check, recipe: Recipe, events: Sequence[SetupDone]) ->
         or ("tensor shards alone" if sharded else "none of torch's"),
         "parameters": parameters,
         "loss": loss,
+        "loop": _describe_loop(check, recipe),
         "reference": _describe_reference(check),
     }
+
+
+def _describe_loop(check: Check, recipe: Recipe) -> str:
+    overrides = check.overrides
+    parts = []
+    if overrides.forward_backward:
+        parts.append("the ranks' own micro-batches")
+    elif check.plan.accumulate > 1:
+        parts.append(f"{check.plan.accumulate} micro-batches")
+    has_hooks = recipe.after_backward or recipe.after_step or overrides.after_backward
+    if has_hooks or overrides.forward_backward or overrides.step or overrides.optimizer:
+        parts.append("code of yours in the step")
+    return ", ".join(parts)
+
+
+def remark_on_the_plan(check: Check, events: Sequence[SetupDone]) -> None:
+    """A plan whose patterns miss most layers passes like any other."""
+    if check.layout.axes.get("tp", 1) == 1:
+        return
+    peers = [event for rank, event in enumerate(events) if check.layout.along("tp", rank) == 0]
+    cut = {
+        name
+        for event in events
+        for name, shard in event.params.items()
+        if not any(_has_same_place(peer.params.get(name), shard) for peer in peers)
+    }
+    total = len(check.reference.plain.params)
+    if cut and len(cut) < _FEW_OF_THE_PARAMETERS * total:
+        check.card.caveat(
+            "nothing_distributed",
+            f"Only {len(cut)} of {total} parameters are cut along the axis 'tp': {{}}. Do the "
+            "plan's patterns match the layers that they are meant for?",
+            sorted(cut),
+        )
+
+
+def _has_same_place(shard: Shard | None, other: Shard) -> bool:
+    return shard is not None and (shard.box, shard.span) == (other.box, other.span)
 
 
 def note_what_was_not_exercised(check: Check, recipe: Recipe) -> None:

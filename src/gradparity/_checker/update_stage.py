@@ -8,7 +8,11 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from gradparity._checker.coarse_storage import RoundedAway, with_quantized_state_explained
+from gradparity._checker.coarse_storage import (
+    RoundedAway,
+    lost_master_weights,
+    with_quantized_state_explained,
+)
 from gradparity._checker.scorecard import Mismatch, Scorecard
 from gradparity._diagnosis.diagnose import diagnose
 from gradparity._diagnosis.failure import Evidence
@@ -96,6 +100,10 @@ class UpdateCheck:
                     self._check_replica(update, settings, model_rank, len(model_ranks) > 1)
                 )
         results = worst_of(*reversed(by_replica))
+        if self.declared is None and not update.skipped:
+            optimizers = stepper.optimization.optimizers
+            lost = lost_master_weights(stepper.plain.params, optimizers, update.views, update.step)
+            self.card.fail(Mismatch(lost))
         self.card.score("update", update.step, results)
         self._note_how_sharp(update, settings, results)
         inexact = {result.name for result in results if not result.verdict.is_exact}
@@ -158,12 +166,14 @@ class UpdateCheck:
             if p.requires_grad
         )
         again, gaps = None, {}
+        is_random = False
         is_in_doubt = is_noisy or is_coarse or differences or not is_same_code
         if not update.skipped and is_in_doubt and stepper.can_repeat_update:
             again = _Again(stepper, update, model_rank, stepper.save_optimizers(deep=True))
         if not update.skipped:
             stepper.update(update.random)
-            if drew_numbers(update.random, random_state(stepper.device)):
+            is_random = drew_numbers(update.random, random_state(stepper.device))
+            if is_random:
                 gaps = widest_gaps(
                     {n: p for n, p in plain.params.items() if n not in self.tolerances}
                 )
@@ -196,6 +206,8 @@ class UpdateCheck:
         if differences and again is not None and self.has_own_step:
             differences = self._unless_made_up_for(differences, again, results)
         differences += self._state_differences(update.step, update.views, ranks, again)
+        if update.saw_grads and (is_random or not has_drift):
+            results = [self._unless_parted(result, after) for result in results]
         failed = [result for result in results if not result.passed]
         if not failed and not differences:
             return results
@@ -213,6 +225,13 @@ class UpdateCheck:
             self._score_failure(update.step, results, by_name)
             raise
         return results
+
+    def _unless_parted(self, result: Result, after: Gathered) -> Result:
+        """Replicas may drift by the rounding of their gradients. With equal ones they must not."""
+        if result.replicas == 1 or result.name in self.card.drifting or not result.passed:
+            return result
+        ranks = sorted(rank for replica in after[result.name].replicas for rank in replica.ranks)
+        return replace(result, unequal_replicas=tuple(ranks))
 
     def _score_failure(self, step: int, results: Sequence[Result], names: Container[str]) -> None:
         failing = Verdict(math.inf, 0.0)

@@ -1,10 +1,16 @@
-"""For each cause: what usually lies behind it, and what to try."""
+"""For each cause: what usually lies behind it, and what to try.
+
+Text in `[part: ...]` is shown only if the loop has that part.
+"""
+
+import re
+from collections.abc import Container
 
 ADVICE = {
     "not_reduced": (
         "The gradient was never averaged over the ranks: check that forward goes through the "
-        "wrapper, that sync is on for the last micro-batch, and that the parameter was trainable "
-        "when the model was wrapped."
+        "wrapper[micro-batches: , that sync is on for the last micro-batch], and that the "
+        "parameter was trainable when the model was wrapped."
     ),
     "scaled": (
         "Usually a sum where a mean is due, or a division made twice: check the loss's "
@@ -16,7 +22,8 @@ ADVICE = {
     ),
     "missing": (
         "The ranks lost it: look for a detach, a reentrant checkpoint whose input needs no "
-        "gradient, an early zero_grad, or an optimizer that holds other tensors than the model."
+        "gradient[code: , an early zero_grad], or an optimizer that holds other tensors than the "
+        "model."
     ),
     "unexpected": (
         "Only the ranks have it: look for a zero gradient where the plain model has none (weight "
@@ -178,13 +185,14 @@ BY_STAGE = {
     "forward": _IN_FORWARD,
     "grad": {
         "replicas_differ": (
-            "The replicas were not reduced alike: check that sync is on for the last micro-batch, "
-            "and look for a sum that backward leaves out or takes over the wrong group, or a "
-            "Replicate label on a partial value."
+            "The replicas were not reduced alike: look for [micro-batches: sync that is off for "
+            "the last micro-batch, ]a sum that backward leaves out or takes over the wrong group, "
+            "or a Replicate label on a partial value."
         ),
         "missing": (
             "The ranks lost it: look for a detach, a result that is never used, a collective "
-            "outside autograd, an early zero_grad, or a checkpoint that recomputes something else."
+            "outside autograd[code: , an early zero_grad], or a checkpoint that recomputes "
+            "something else."
         ),
         "unknown": (
             "Start at the origin, and compare its backward on the two sides: custom functions, "
@@ -214,8 +222,8 @@ BY_STAGE = {
             "setting that depends on the rank. Stochastic rounding needs one seed on all replicas."
         ),
         "missing": (
-            "The ranks did not move it: look for a zero_grad before the step, a skipped step, or "
-            "an optimizer whose copies are never written back to the model."
+            "The ranks did not move it: look for [code: a zero_grad before the step, a skipped "
+            "step, or ]an optimizer whose copies are never written back to the model."
         ),
         "non_finite": "Usually an eps that is zero in the optimizer's dtype, or a broken state.",
         "precision": (
@@ -250,6 +258,13 @@ BY_STAGE = {
             "runs each forward twice."
         ),
     },
+    "replicas": {
+        "replicas_differ": (
+            "Look for a gradient that is not reduced over all who hold it, a seed or a step that "
+            "depends on the rank, or a checkpoint that only some ranks load. If these are shards "
+            "or other stages and no replicas, say so with layouts= or group=."
+        ),
+    },
     "result": {
         "scaled": "Usually a metric that is summed over the ranks, or divided by one rank's count.",
         "replicas_differ": "Each rank returns a metric of its own rows: reduce it over the ranks.",
@@ -264,6 +279,7 @@ BY_STAGE = {
 """Where a cause has other reasons in one stage than in the rest."""
 
 
-def advice_for(stage: str, cause: str) -> str:
+def advice_for(stage: str, cause: str, parts: Container[str]) -> str:
     known = cause if cause in ADVICE else "unknown"  # a report of a later release may have others
-    return BY_STAGE.get(stage, {}).get(known, ADVICE[known])
+    text = BY_STAGE.get(stage, {}).get(known, ADVICE[known])
+    return re.sub(r"\[([\w-]+): (.*?)\]", lambda found: found[2] if found[1] in parts else "", text)

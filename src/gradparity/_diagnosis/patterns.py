@@ -128,10 +128,13 @@ def _differing_replicas(finding: Finding, failure: Failure) -> Finding | None:
     if not result.unequal_replicas and gap <= result.verdict.allowed:
         return None
     groups = " and ".join(name_ranks(replica.ranks) for replica in replicas[:2])
+    detail = f"{groups} hold different values" + (", as do others" if replicas[2:] else "")
+    if finding.stage == "grad" and not result.verdict.passed:
+        detail += _if_pooled_rightly(failure)
     finding = replace(
         finding,
         cause="replicas_differ",
-        detail=f"{groups} hold different values" + (", as do others" if replicas[2:] else ""),
+        detail=detail,
         ranks=result.unequal_replicas or tuple(sorted({r for c in replicas for r in c.ranks})),
     )
     if not result.verdict.passed:
@@ -139,6 +142,20 @@ def _differing_replicas(finding: Finding, failure: Failure) -> Finding | None:
     # Each replica is close enough to the reference, but replicas must be equal to the bit.
     size = norm(replicas[0].tensor)
     return replace(finding, error=gap / (size or 1.0), tolerance=0.0)
+
+
+def _if_pooled_rightly(failure: Failure) -> str:
+    assert failure.full is not None
+    replicas = failure.full.replicas
+    total = torch.zeros_like(failure.expected)
+    for replica in replicas:
+        total += replica.tensor.to(total)
+    # Each part is rounded as the whole would be.
+    close = min(len(replicas) * failure.result.verdict.allowed, failure.distance.error / MARGIN)
+    for word, count in (("sum", 1), ("mean", len(replicas))):
+        if measure_whole(total / count, failure.expected).error <= close:
+            return f". Their {word} is right, so all-reduce it over those ranks"
+    return ""
 
 
 def _rounded_to(failure: Failure) -> torch.dtype | None:

@@ -153,10 +153,25 @@ class Sides:
     ) -> Parts:
         shards: dict[int, Shard] = {}
         for rank, trace in ranks.items():
-            site = from_end._replace(call=from_end.call + trace.calls[from_end.module])
+            call = from_end.call + trace.calls[from_end.module]
+            site = from_end._replace(call=self._with_same_input(trace, from_end.module, call))
             if shard := (trace.grads if is_grad else trace.values).get(site):
                 shards[rank] = shard
         return alignment.parts_of(shards, self.layout, like.device)
+
+    def _with_same_input(self, trace: Trace, module: str, call: int) -> int:
+        """The rank's call for one of the reference's. A loop over a set has another order there."""
+        count = self.own.calls[module]
+        own = _tensor(self.own, Site("input", module, call, 0), False)
+        if count == 1 or trace.calls[module] != count or own is None:
+            return call
+        for other in (call, *range(count)):
+            theirs = _tensor(trace, Site("input", module, other, 0), False)
+            if theirs is not None and theirs.shape == own.shape and own.numel():
+                distance = alignment.distance_of(theirs.to(own.device), own)
+                if alignment.relative(distance) <= max(FIRST_BOUND, eps(own.dtype)):
+                    return other
+        return call
 
     def _has_all_of(self, trace: Trace, site: Site) -> bool:
         """A container that is cut into stages has its input on one, and its output on another."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,14 @@ from torch import nn
 
 from gradparity._batches.batches import Feed
 from gradparity._mesh import Context, Layout, call_with_context
+from gradparity._options import Setup
 from gradparity._randomness import derive_seed, seed_all
 from gradparity._reference.recipe import Optimization
+from gradparity._shards.compat import is_dtensor, is_plain
+from gradparity._shards.names import Names
+from gradparity._shards.reader import ModelReader
 from gradparity._tolerance.distance import fingerprint, gap
+from gradparity._tolerance.optimizers import unwrapped
 
 # Replicas may drift by rounding, but shards have nothing in common.
 _COMPARED_ELEMENTS = 64
@@ -53,14 +58,25 @@ class Checkpointing:
         call_with_context(self.function, model, ctx)
 
 
-def save_checkpoint(model: nn.Module, ctx: Context) -> None:
+def save_checkpoint(model: nn.Module, ctx: Context, reshards: bool) -> None:
+    """`reshards` says that other ranks will load it."""
     import torch.distributed.checkpoint as dcp  # A second to import, so only if it is used.
 
-    state = _state_of(model, ctx)
-    _require_labelled_shards(model, state["model"])
+    state = _shared_state(model, ctx, reshards)
+    if reshards:
+        _require_labelled_shards(model, state["model"])
+    own: dict[str, Any] = {"schedulers": [each.state_dict() for each in _listed(ctx.scheduler)]}
+    if not reshards:
+        # dcp takes what is no DTensor for a replica, and knows no sparse or quantized state.
+        own["model"] = {n: v for n, v in state["model"].items() if not _is_labelled(v)}
+        own["optimizers"] = [unwrapped(each).state_dict() for each in _listed(ctx.optimizer)]
+        state["model"] = {n: v for n, v in state["model"].items() if n not in own["model"]}
     dcp.save(state, checkpoint_id=ctx.folder / "checkpoint")  # type: ignore[attr-defined]
-    if dist.get_rank() == 0:
-        torch.save([each.state_dict() for each in _schedulers(ctx)], ctx.folder / "schedulers.pt")
+    torch.save(own, ctx.folder / f"{ctx.rank}.pt")
+
+
+def _is_labelled(value: Any) -> bool:
+    return is_dtensor(value) and is_plain(value)
 
 
 def _require_labelled_shards(model: nn.Module, weights: Mapping[str, Any]) -> None:
@@ -78,35 +94,73 @@ def _require_labelled_shards(model: nn.Module, weights: Mapping[str, Any]) -> No
         if any(gap({name: other}, {name: first}) > _LARGEST_DRIFT for other in others):
             raise ValueError(
                 f"The ranks hold different parts of {name} as plain tensors, of which "
-                "torch.distributed.checkpoint would save only one. Pass your own checkpoint as "
-                "Restart(save=..., load=...)."
+                "torch.distributed.checkpoint would save only one. Restart on the same mesh, or "
+                "pass your own checkpoint as Restart(save=..., load=...)."
             )
 
 
-def load_checkpoint(model: nn.Module, ctx: Context) -> None:
+def load_checkpoint(model: nn.Module, ctx: Context, reshards: bool) -> None:
     import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint import state_dict
     from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
-    from torch.distributed.checkpoint.state_dict import set_state_dict
 
-    state = _state_of(model, ctx)
-    # A parameter that never had a gradient has no state. Whatever else is missing, the check sees.
+    own = torch.load(ctx.folder / f"{0 if reshards else ctx.rank}.pt", weights_only=False)
+    state = _shared_state(model, ctx, reshards)
+    state["model"] = {n: v for n, v in state["model"].items() if n not in own.get("model", ())}
+    folder = ctx.folder / "checkpoint"
+    # Whatever is missing, the check sees.
     planner = DefaultLoadPlanner(allow_partial_load=True)
-    dcp.load(state, checkpoint_id=ctx.folder / "checkpoint", planner=planner)  # type: ignore[attr-defined]
-    set_state_dict(
-        model, ctx.optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
-    )
-    saved = torch.load(ctx.folder / "schedulers.pt", weights_only=False)
-    for scheduler, own in zip(_schedulers(ctx), saved, strict=True):
-        scheduler.load_state_dict(own)
+    dcp.load(state, checkpoint_id=folder, planner=planner)  # type: ignore[attr-defined]
+    state_dict.set_model_state_dict(model, state["model"] | own.get("model", {}))
+    optimizers = [unwrapped(each) for each in _listed(ctx.optimizer)]
+    if reshards:
+        state_dict.set_optimizer_state_dict(model, optimizers, state["optimizer"], options=_flat())
+        saved = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata  # type: ignore[attr-defined]
+        _drop_made_up_state(model, optimizers, saved)
+    for optimizer, each in zip(optimizers, own.get("optimizers", ()), strict=False):
+        optimizer.load_state_dict(each)
+    for given, inner in zip(_listed(ctx.optimizer), optimizers, strict=True):
+        # ZeRO copies its settings to the optimizer inside it before each step.
+        for outer_group, group in zip(given.param_groups, inner.param_groups, strict=False):
+            outer_group.update({key: value for key, value in group.items() if key != "params"})
+    for scheduler, each in zip(_listed(ctx.scheduler), own["schedulers"], strict=True):
+        scheduler.load_state_dict(each)
     # The new ranks may be more than the old, so they get new numbers and not the old ones' next.
     seed_all(derive_seed(torch.initial_seed(), "restart"), ctx.device)
 
 
-def _state_of(model: nn.Module, ctx: Context) -> dict[str, Any]:
-    from torch.distributed.checkpoint.state_dict import get_state_dict
+def _shared_state(model: nn.Module, ctx: Context, reshards: bool) -> dict[str, Any]:
+    from torch.distributed.checkpoint import state_dict
 
-    return dict(zip(("model", "optimizer"), get_state_dict(model, ctx.optimizer), strict=True))
+    state: dict[str, Any] = {"model": state_dict.get_model_state_dict(model)}
+    if reshards:
+        optimizers = [unwrapped(each) for each in _listed(ctx.optimizer)]
+        state["optimizer"] = state_dict.get_optimizer_state_dict(model, optimizers, options=_flat())
+    return state
 
 
-def _schedulers(ctx: Context) -> list[Any]:
-    return ctx.scheduler if isinstance(ctx.scheduler, list) else list(filter(None, [ctx.scheduler]))
+def _flat() -> Any:
+    """By each parameter's name, since the groups of two stages, or of ZeRO's ranks, differ."""
+    from torch.distributed.checkpoint.state_dict import StateDictOptions
+
+    return StateDictOptions(flatten_optimizer_state_dict=True)
+
+
+def _drop_made_up_state(
+    model: nn.Module, optimizers: Sequence[Any], saved: Collection[str]
+) -> None:
+    """torch makes state by one step on zeros, also for a parameter that never had a gradient."""
+    prefix = "optimizer.state."
+    stepped = {
+        key.removeprefix(prefix).rpartition(".")[0] for key in saved if key.startswith(prefix)
+    }
+    slots = ModelReader(Setup(model), Names()).slots()
+    kept = {id(slot.trained) for name, slot in slots.items() if name in stepped}
+    for optimizer in optimizers:
+        for slot in slots.values():
+            if id(slot.trained) not in kept:
+                optimizer.state.pop(slot.trained, None)
+
+
+def _listed(given: Any) -> list[Any]:
+    return given if isinstance(given, list) else list(filter(None, [given]))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -150,6 +151,8 @@ class Rank:
     graphs_before: int
     is_unscaled: bool = False
     """Whether a scaler has divided this step's gradients by its scale."""
+    successors: list[Any] = field(default_factory=list)
+    """The optimizers that the user's own step has stepped, beside those that it was given."""
 
     def run_step(self, step: int, emit: Emit) -> None:
         emit(self.backward(step))
@@ -237,6 +240,7 @@ class Rank:
 
     def _update(self, step: int) -> UpdateDone:
         random, skipped = random_state(self.ctx.device), False
+        self.successors = []
         with self.probes.phase("optimizer", step):
             with self._watching_settings() as settings:
                 if self.setup.step is None:
@@ -280,6 +284,8 @@ class Rank:
         """Reads each optimizer's settings as it steps. The user's own step may set them first."""
         settings: dict[int, Settings] = {}
         with ExitStack() as stack:
+            if self.setup.step is not None:
+                stack.enter_context(compat.before_any_step(partial(self._note_stepping, settings)))
             for given in self.optimization.optimizers:
                 optimizer = unwrapped(given)
                 if self.setup.step is None and optimizer is given:
@@ -290,9 +296,16 @@ class Rank:
                     )
             yield settings
 
+    def _note_stepping(self, settings: dict[int, Settings], optimizer: Any) -> None:
+        """`Setup(step=...)` may step a new optimizer in the place of the one that it is given."""
+        known = [*self.optimization.optimizers, *map(unwrapped, self.optimization.optimizers)]
+        if optimizer not in known and unwrapped(optimizer) is optimizer:
+            self.successors.append(optimizer)
+            settings.update(read_settings(optimizer))
+
     def _view_optimizers(self, settings: Mapping[int, Settings]) -> OptimizerView:
         states: dict[int, Mapping[str, Any]] = {}
-        for optimizer in map(unwrapped, self.optimization.optimizers):
+        for optimizer in (*map(unwrapped, self.optimization.optimizers), *self.successors):
             for param in (p for group in optimizer.param_groups for p in group["params"]):
                 own = getattr(optimizer, "state", {}).get(param)
                 # Two optimizers may hold it, and only one of them keep state.

@@ -83,7 +83,7 @@ class Task:
 
 @dataclass(frozen=True)
 class Refusal:
-    """Continues the sentence "This program cannot be checked: "."""
+    """Continues the sentence "This cannot be checked: "."""
 
     reason: str
 

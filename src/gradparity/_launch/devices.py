@@ -94,7 +94,7 @@ class Placement:
     world_size: int
     gpus: tuple[int, ...] = ()
     visible: str | None = None
-    """The ranks' `CUDA_VISIBLE_DEVICES`, where it is not the caller's."""
+    """The GPUs that the ranks see, where they are not those that the caller sees."""
 
     @property
     def shares_gpus(self) -> bool:
@@ -102,6 +102,11 @@ class Placement:
 
     def device(self, rank: int) -> torch.device:
         return torch.device("cuda", self.gpus[rank]) if self.gpus else torch.device("cpu")
+
+    def is_beside(self, rank: int, caller: torch.device, env: Mapping[str, str]) -> bool:
+        """Whether the rank has the caller's own GPU."""
+        has_same_names = self.visible is None and _chosen_gpus(env) is None
+        return has_same_names and self.device(rank) == caller
 
     def sharing_note(self) -> str:
         count = len(set(self.gpus))
@@ -128,7 +133,7 @@ class Placement:
             # NCCL's monitoring service listens on a fixed port, for which two checks would vie.
             variables["NCCL_RAS_ENABLE"] = "0"
         if self.visible is not None:
-            variables["CUDA_VISIBLE_DEVICES"] = self.visible
+            variables[_visibility_variables()[0]] = self.visible
         if self.shares_gpus:
             # NCCL refuses two ranks on one GPU unless they seem to be on different hosts.
             variables["NCCL_HOSTID"] = f"gradparity-{rank}"
@@ -144,7 +149,7 @@ def place_ranks(world_size: int, reference: torch.device, env: Mapping[str, str]
     """
     if reference.type == "cpu":
         return Placement(world_size)
-    chosen = env.get("CUDA_VISIBLE_DEVICES")
+    chosen = _chosen_gpus(env)
     count = torch.cuda.device_count() if chosen is None else len(chosen.split(","))
     gpus = tuple(rank % count for rank in range(world_size))
     if chosen is not None or count <= world_size or reference.index not in gpus:
@@ -158,13 +163,28 @@ def place_alone(device: torch.device, env: Mapping[str, str]) -> Placement:
     """For a program's reference, which takes `cuda:0`: that must be the caller's GPU."""
     if device.type == "cpu":
         return Placement(1)
-    if not device.index or "CUDA_VISIBLE_DEVICES" in env:
+    if not device.index or _chosen_gpus(env) is not None:
         return Placement(1, (0,))
     return Placement(1, (0,), _visible_gpus()[device.index])
 
 
+def _visibility_variables() -> tuple[str, ...]:
+    """In the order in which torch heeds them."""
+    if torch.version.hip:
+        return "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
+    return ("CUDA_VISIBLE_DEVICES",)
+
+
+def _chosen_gpus(environment: Mapping[str, str]) -> str | None:
+    name = next((name for name in _visibility_variables() if name in environment), None)
+    if name == "ROCR_VISIBLE_DEVICES":  # The others choose among those that it leaves, from 0.
+        return ",".join(map(str, range(len(environment[name].split(",")))))
+    return None if name is None else environment[name]
+
+
 def _visible_gpus() -> list[str]:
-    listed, count = os.environ.get("CUDA_VISIBLE_DEVICES"), torch.cuda.device_count()
+    listed = _chosen_gpus(os.environ)
+    count = torch.cuda.device_count()
     return listed.split(",")[:count] if listed else [str(gpu) for gpu in range(count)]
 
 

@@ -194,7 +194,9 @@ class LocalLauncher:
             diverts_warnings=self.job.notes_warnings,
             may_be_kept=may_be_kept,
             confinement=confinement,
-            sends_on_gpu=self.job.receives_on_gpu,
+            # Where peer access is broken, a copy between two GPUs is corrupt without an error.
+            sends_on_gpu=self.job.receives_on_gpu
+            and self.placement.is_beside(rank, self.device, self.job.options.env),
         )
 
     def _fork_servers(self) -> Sequence[ForkServer | None]:

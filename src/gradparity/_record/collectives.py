@@ -67,6 +67,7 @@ class Listener:
 class _Coalescing(threading.local):
     def __init__(self) -> None:
         self.launches: deque[Launch] = deque(maxlen=_MOST_PENDING)
+        self.is_open = False
 
 
 class _Matcher:
@@ -97,13 +98,19 @@ class _Matcher:
         if work is None and not call.is_async:
             with _announce([launch], timed=False):  # the backend has waited by itself
                 return
+        if self._coalescing.is_open:  # torch 2.16's NCCL returns works that nobody waits for.
+            work = None
         self._remember(launch, work, call.outputs or call.inputs)
 
     def missed(self, error: TorchChanged) -> None:
         for listener in COLLECTIVES.listeners:
             listener.missed(error)
 
+    def coalescing(self) -> None:
+        self._coalescing.is_open = True
+
     def coalesced(self, work: int | None) -> None:
+        self._coalescing.is_open = False
         launches = list(self._coalescing.launches)
         self._coalescing.launches.clear()
         if work is not None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradparity._compat import is_instance, patched, uncompiled
@@ -174,6 +175,15 @@ def before_step(optimizer: Any, notify: Callable[[Any], None]) -> Iterator[None]
 
     with optimizer.register_step_pre_hook(uncompiled(hook)):
         yield
+
+
+def before_any_step(notify: Callable[[Any], None]) -> Any:
+    """A context in which each optimizer calls `notify(optimizer)` as it steps."""
+
+    def hook(stepping: Any, *arguments: Any) -> None:
+        notify(stepping)
+
+    return register_optimizer_step_pre_hook(uncompiled(hook))
 
 
 @contextmanager

@@ -34,8 +34,12 @@ def headline(report: Report) -> str:
     if report.findings:
         first = report.findings[0]
         where = f"{first.name}, on {name_ranks(first.ranks)}" if first.ranks else first.name
+        if first.stage == "replicas":
+            return f"Replicas differ: {where}."
         return f"Parity fails in the {first.stage} stage of step {first.step}: {where}."
     holds = f"Parity holds over {counted(report.steps, 'step')}"
+    if "replicas" in report.checked:
+        holds = "No replicas differ"
     if not report.caveats:
         return f"{holds}."
     return f"{holds}, with {counted(len(report.caveats), 'caveat')}: {', '.join(report.caveats)}."
@@ -62,11 +66,21 @@ def _failure_rows(report: Report) -> list[Row]:
         rows.append(("others", _others(others)))
     if report.origin is not None:
         rows.append(("origin", report.origin.detail))
-    rows.append(("try", advice_for(first.stage, first.cause)))
+    rows.append(("try", advice_for(first.stage, first.cause, _parts_of_the_loop(report))))
     return rows
 
 
+def _parts_of_the_loop(report: Report) -> set[str]:
+    """Those that advice may mention. A program's loop may have any."""
+    if "loss" not in report.checked:
+        return {"micro-batches", "code"}
+    loop = report.checked.get("loop", "")
+    return {part for part in ("micro-batches", "code") if part in loop}
+
+
 def _success_rows(report: Report) -> list[Row]:
+    if "replicas" in report.checked:
+        return []
     stages = ", ".join(dict.fromkeys(comparison.stage for comparison in report.comparisons))
     rows = [
         ("compared", f"{counted(len(report.comparisons), 'tensor')} over all steps, in {stages}")

@@ -15,7 +15,11 @@ from gradparity._checker.restart_stage import after_restart, check_restart, weig
 from gradparity._checker.scorecard import Mismatch, Scorecard
 from gradparity._checker.setup_stage import check_setup, with_set_up
 from gradparity._checker.step import check_step, update_check
-from gradparity._checker.summary import describe_check, note_what_was_not_exercised
+from gradparity._checker.summary import (
+    describe_check,
+    note_what_was_not_exercised,
+    remark_on_the_plan,
+)
 from gradparity._checker.update_stage import UpdateCheck
 from gradparity._diagnosis.trace import TracedPass
 from gradparity._drivers import loop
@@ -92,6 +96,7 @@ def _run(work: Work, launcher: Launcher, cleanup: ExitStack) -> Outcome:
             with inbox.receive(SetupDone) as events:
                 check = with_set_up(check, events)
                 checked = describe_check(check, recipe, events)
+                remark_on_the_plan(check, events)
                 state = check_setup(check, reference, events)
             updates = update_check(check)
             past = _Past()

@@ -116,6 +116,60 @@ def _replicate_ddp(module: nn.Module) -> Any:
     return getattr(replicate.state(module), "_ddp", None)
 
 
+@dataclass(frozen=True)
+class Wrapper:
+    """What a wrapper for data parallel does with one parameter."""
+
+    param: Tensor
+    """The one that trains."""
+    groups: tuple[Any, ...]
+    """The process groups over which it is replicated or sharded."""
+    flat_cut: Any = None
+    """The one that FSDP1 shards it over, which no placement shows."""
+    is_ignored: bool = False
+
+
+def data_parallel_groups(model: nn.Module) -> dict[int, Wrapper]:
+    """By the id of each parameter. The innermost wrapper counts."""
+    found: dict[int, Wrapper] = {}
+    for module in model.modules():
+        unit: Any = module
+        ddp = module if isinstance(module, DistributedDataParallel) else _replicate_ddp(module)
+        if ddp is not None:
+            groups = (ddp.process_group,)
+            for param in module.parameters():
+                found[id(param)] = Wrapper(param, groups, is_ignored=True)
+            found |= {id(param): Wrapper(param, groups) for param in ddp._module_parameters}
+        elif is_fsdp2_module(module):
+            found |= _of_fsdp2(unit._get_fsdp_state())
+        elif is_fsdp_unit(module):
+            is_cut = unit._handle is not None and unit._handle.uses_sharded_strategy
+            others = getattr(unit, "_inter_node_pg", None)
+            groups = (unit.process_group, *filter(None, [others]))
+            for entry in flat_entries(module):
+                cut = unit.process_group if is_cut else None
+                found[id(entry.trained)] = Wrapper(entry.trained, groups, cut)
+    return found
+
+
+def _of_fsdp2(state: Any) -> dict[int, Wrapper]:
+    found = {}
+    # torch 2.11 has one group of parameters for a unit.
+    units = vars(state).get("_fsdp_param_groups") or filter(None, [state._fsdp_param_group])
+    for param in (param for unit in units for param in unit.fsdp_params):
+        kinds = ("replicate_process_group", "shard_process_group")
+        groups = tuple(filter(None, (getattr(param.mesh_info, kind, None) for kind in kinds)))
+        wrapper = Wrapper(param.sharded_param, groups)
+        found[id(param.sharded_param)] = wrapper
+        if (gathered := getattr(param, "_unsharded_param", None)) is not None:
+            found[id(gathered)] = wrapper
+    return found
+
+
+def root_mesh(mesh: Any) -> Any:
+    return mesh._get_root_mesh()
+
+
 FLAT_PARAM = "_flat_param"
 
 

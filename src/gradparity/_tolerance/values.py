@@ -200,7 +200,8 @@ class ValueTolerance:
             bound,
             allowed_slice=bound,
             sharpness=self.fixed.get(name, max(first, coarsest * self.factor_roundings)),
-            resolution=bound,
+            # An error above the first bound is still held to its noise, up to this much.
+            resolution=self.fixed.get(name, (MARGIN + 1) * _SMOOTH_UNITS * _unit_of(first)),
             exemption="own_tolerance" if name in self.fixed else "",
         )
 
@@ -321,6 +322,14 @@ class ValueTolerance:
         )
 
 
+def resolution_of(noise: Noise, name: str, dtype: torch.dtype) -> float:
+    """The relative error that would pass, going by one replay."""
+    least = _MEAN_ROUNDING * eps(dtype)
+    for sample in noise.samples(name, _OPPOSITE[:1]):
+        least = max(least, sample.noise / (sample.distance.size or math.inf))
+    return (MARGIN + 1) * least
+
+
 def exactly(expected: Tensors, tensors: Iterable[tuple[str, Tensor]]) -> list[Verdict]:
     """The rule for values that were copied, not computed."""
     verdicts = []
@@ -356,6 +365,11 @@ def _against_own_noise(
     worst = (errors / allowed).argmax()
     scale = float(sizes[worst] or wide.typical().sqrt())
     return float(errors[worst]) / scale, float(allowed[worst]) / scale
+
+
+def _unit_of(first: float) -> float:
+    """The epsilon behind a first bound."""
+    return first * eps(torch.float32) / first_bound(torch.float32)
 
 
 def _dust(slices: Slices) -> Tensor:

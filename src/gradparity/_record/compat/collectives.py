@@ -41,8 +41,11 @@ class Interceptor(Protocol):
     def missed(self, error: TorchChanged) -> None:
         """A launch could not be read. It goes ahead unless this raises."""
 
+    def coalescing(self) -> None:
+        """This thread's launches are gathered from here on."""
+
     def coalesced(self, work: int | None) -> None:
-        """One work now stands for this thread's launches that had none."""
+        """One work now stands for those, and for any others that had none."""
 
     def waiting(
         self, works: list[int], tensors: list[torch.Tensor], timed: bool
@@ -91,6 +94,8 @@ def intercept(interceptor: Interceptor) -> Iterator[None]:
             op = getattr(torch.ops._c10d_functional, name).default
             _register(waits, name, _wait_kernel(op, interceptor))
         stack.enter_context(patched(dist.Work, "wait", functools.partial(_wait, interceptor)))
+        start_coalescing = functools.partial(_start_coalescing, interceptor)
+        stack.enter_context(patched(dist.ProcessGroup, "_start_coalescing", start_coalescing))
         end_coalescing = functools.partial(_end_coalescing, interceptor)
         stack.enter_context(patched(dist.ProcessGroup, "_end_coalescing", end_coalescing))
         yield
@@ -181,6 +186,14 @@ def _wait(interceptor: Interceptor, original: Callable[..., Any]) -> Callable[..
             return original(self, *args, **kwargs)
 
     return uncompiled(wait)
+
+
+def _start_coalescing(interceptor: Interceptor, original: Callable[..., Any]) -> Callable[..., Any]:
+    def start_coalescing(*args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        interceptor.coalescing()
+
+    return uncompiled(start_coalescing)
 
 
 def _end_coalescing(interceptor: Interceptor, original: Callable[..., Any]) -> Callable[..., Any]:
