@@ -1,4 +1,4 @@
-"""Times `check_training` on the Hugging Face Trainer with distilgpt2, against running the program.
+"""Times the command on the Hugging Face Trainer with distilgpt2, against running the program.
 
     python benchmarks/programs.py [--device cuda] [--steps 3]
 
@@ -36,12 +36,6 @@ def train(folder: str, device: str, steps: int) -> None:
     Trainer(model, arguments, train_dataset=[{"input_ids": r, "labels": r} for r in rows]).train()
 
 
-def check(device: str, steps: int) -> None:
-    import gradparity as gp
-
-    print(gp.check_training(lambda ctx: train(str(ctx.folder), device, steps), device=device))
-
-
 def timed(*command: str) -> float:
     environment = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **os.environ}
     start = time.perf_counter()
@@ -65,25 +59,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--steps", type=int, default=3)
-    parser.add_argument("--role", choices=("train", "check"), help=argparse.SUPPRESS)
+    parser.add_argument("--train", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     device, steps = arguments.device, arguments.steps
-    if arguments.role == "check":
-        return check(device, steps)
-    if arguments.role == "train":
+    if arguments.train:
         import torch
 
-        if device == "cuda" and torch.cuda.device_count() < int(os.environ["WORLD_SIZE"]):
+        is_shared = torch.cuda.device_count() < int(os.environ["LOCAL_WORLD_SIZE"])
+        if device == "cuda" and is_shared:
             share_one_gpu()
         with tempfile.TemporaryDirectory() as folder:
             return train(folder, device, steps)
 
     timed("-c", f"import transformers as t; t.AutoModelForCausalLM.from_pretrained({MODEL!r})")
-    own = __file__, f"--device={device}", f"--steps={steps}"
+    own = __file__, "--train", f"--device={device}", f"--steps={steps}"
     torchrun = "-m", "torch.distributed.run", "--master-addr=127.0.0.1"
-    two, one = (timed(*torchrun, f"--nproc-per-node={n}", *own, "--role=train") for n in (2, 1))
-    checking = timed(*own, "--role=check")
-    print("| torchrun, 2 ranks | torchrun, 1 rank | check_training | Against both |")
+    two, one = (timed(*torchrun, f"--nproc-per-node={n}", *own) for n in (2, 1))
+    checking = timed("-m", "gradparity", f"--device={device}", *own)
+    print("| torchrun, 2 ranks | torchrun, 1 rank | gradparity | Against both |")
     print("| --- | --- | --- | --- |")
     print(f"| {two:.1f} s | {one:.1f} s | {checking:.1f} s | {checking / (two + one):.2f}x |")
     return None
