@@ -32,6 +32,7 @@ class Overrides:
     grad_scale: bool = False
     read_params: bool = False
     own_init: bool = False
+    layouts: bool = False
 
 
 @dataclass(frozen=True)
@@ -171,6 +172,8 @@ class BackwardDone(Event):
     """Whether a program's `GradScaler` is about to skip the update."""
     repeats_order: bool = False
     """Whether a sampler that shuffles has given an epoch the order of an earlier one."""
+    data_peers: frozenset[int] = frozenset()
+    """The ranks that DDP or FSDP averages over, if a program's model communicates by itself."""
     reads: Reads = field(default_factory=Reads)
     scaler: Mapping[str, float] = field(default_factory=dict)
     """The state of a program's `GradScaler`."""

@@ -164,5 +164,5 @@ def test_a_step_that_clips_by_value_has_no_factor():
     ],
 )
 def test_advice_fits_the_stage(stage, cause, word):
-    assert word in advice_for(stage, cause)
+    assert word in advice_for(stage, cause, ["micro-batches"])
     assert set(BY_STAGE) <= set(STAGES) and set(BY_STAGE[stage]) <= set(ADVICE)

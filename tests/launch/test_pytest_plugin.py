@@ -30,12 +30,13 @@ def test_other_projects_pay_nothing(tmp_path):
     assert code == 0 and "gradparity:" not in output, output
 
 
-def test_the_fork_server_is_warmed_before_the_tests_import_torch(tmp_path):
+def test_the_fork_servers_are_warmed_before_the_tests_import_torch(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     source = """
         import sys, psutil, gradparity
 
         def test_warm():
-            assert "torch" not in sys.modules and len(psutil.Process().children()) == 1
+            assert "torch" not in sys.modules and len(psutil.Process().children()) == 2
         """
     code, output = run_pytest(tmp_path, source)
     assert code == 0, output

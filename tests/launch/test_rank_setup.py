@@ -57,16 +57,16 @@ def test_fresh_interpreters_have_hash_seeds_of_their_own(monkeypatch):
     assert first[1:] == second[1:] == (os.getpid(), 1)
 
 
-def test_ranks_are_fresh_forks_of_one_fork_server():
+def test_ranks_are_fresh_forks_of_the_same_fork_servers():
     def mark(ctx):
         was_marked, torch.marked = hasattr(torch, "marked"), True
         is_fork = psutil.Process().cmdline() == psutil.Process().parent().cmdline()
         return was_marked, is_fork, os.getppid()
 
     run_on_ranks(mark)  # This one may find that an import rules out fork.
-    results = run_on_ranks(mark) + run_on_ranks(mark)
-    assert set(results) == {(False, True, results[0][2])}
-    assert results[0][2] != os.getpid()
+    results = run_on_ranks(mark)
+    assert results == run_on_ranks(mark)
+    assert all(each[:2] == (False, True) and each[2] != os.getpid() for each in results)
 
 
 def test_the_fork_server_learns_what_ranks_import():

@@ -47,6 +47,15 @@ def test_equal_rows_on_all_ranks_and_on_one_process():
     fails(program(batch=lambda ctx, step: rows(step)), "data", "duplicated_data", 0)
 
 
+def test_equal_rows_under_ddp_are_no_clean_pass_for_a_model_that_communicates():
+    def build():
+        model = mlp()
+        model[0].register_forward_hook(lambda *_: dist.all_reduce(torch.ones(1)))
+        return model
+
+    passes(program(build, batch=lambda ctx, step: rows(step)), caveats=["unseen_data"])
+
+
 @pytest.mark.parametrize("source", [rows, unseen])
 def test_a_constant_batch_for_each_rank(source):
     def batch(ctx, step):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from gradparity._checker import health
 from gradparity._checker.causes import FailedPass
 from gradparity._checker.first_pass import comparable, first_pass
+from gradparity._checker.gradients import has_same_forward, judge_grads, with_zeros
 from gradparity._checker.plan import Check, State, rewound
 from gradparity._checker.pooling import pooled_ends
 from gradparity._checker.readings import (
@@ -31,11 +32,7 @@ from gradparity._shards.assemble import FullTensor, Gathered, Replica
 from gradparity._tolerance.compare import Result, compare, eps, first_bound
 from gradparity._tolerance.distance import fingerprints, gap
 from gradparity._tolerance.noise import Noise
-from gradparity._tolerance.values import ValueTolerance, resolution_of
-
-# Means over micro-batches are taken in float64 on both sides, but in another order.
-_SAME_SUM = 1e-12
-_BLUNT = 0.25
+from gradparity._tolerance.values import ValueTolerance
 
 
 class PassMismatch(Mismatch):
@@ -303,7 +300,7 @@ def _attempt(
     noise = Noise({LOSS: loss, **expected}, replay.replays())
     loss_results = []
     # The gradients come first, or each replay for the loss would measure them all.
-    is_same = _has_same_forward(replay, done, losses)
+    is_same = has_same_forward(replay, done, losses)
     grad_results = [] if actual is None else judge_grads(replay, noise, expected, actual, is_same)
     noise.settle(expected)
     if losses:
@@ -318,87 +315,6 @@ def _attempt(
     has_same_loss = _mean(losses.values()) == replay.mean_loss(done.ends)
     as_split = replay.rank_starts if replay.reading.is_joined else ()
     return Attempt(replay, done, expected, loss_results, grad_results, has_same_loss, as_split)
-
-
-def value_rule(replay: StepReplay, noise: Noise) -> ValueTolerance:
-    return ValueTolerance(
-        noise,
-        replay.coarsest_eps,
-        replay.check.tolerances,
-        replay.computed_eps,
-        own_eps=eps(replay.own_dtype),
-    )
-
-
-def judge_grads(
-    replay: StepReplay,
-    noise: Noise,
-    expected: Mapping[str, Tensor],
-    actual: Gathered,
-    is_same: bool,
-) -> list[Result]:
-    """`is_same` says that the ranks' forward is the reference's to the bit."""
-    rule = value_rule(replay, noise)
-    results = compare(actual, expected, rule)
-    _measure_what_could_hide(replay, expected, results)
-    return _sharpened(results, actual, rule, replay) if is_same else results
-
-
-def _measure_what_could_hide(
-    replay: StepReplay, expected: Mapping[str, Tensor], results: Sequence[Result]
-) -> None:
-    """Equal gradients need no noise measured, and yet a fault within that noise would have passed.
-
-    In half precision that is far more than the first bound, so one pass of the first step shows it.
-    """
-    card = replay.check.card
-    if eps(replay.own_dtype) <= eps(torch.float32) or not all(r.passed for r in results):
-        return
-    names = [r.name for r in results if r.verdict.resolution and r.name not in card.could_hide]
-    noise = Noise({name: expected[name] for name in names}, replay.replays())
-    for name in names:
-        card.could_hide[name] = resolution_of(noise, name, replay.own_dtype)
-
-
-def _has_same_forward(replay: StepReplay, done: Pass, losses: Mapping[int, float]) -> bool:
-    if replay.runs_other_kernels or replay.check.plan.precision.compute is not None:
-        return False
-    dp_rank = replay.check.layout.dp_rank
-    same = [
-        math.isclose(done.ends[dp_rank(r)].loss, own, rel_tol=_SAME_SUM)
-        for r, own in losses.items()
-    ]
-    return bool(same) and all(same) and eps(done.ends[0].loss_dtype) <= eps(torch.float32)
-
-
-def _sharpened(
-    results: Sequence[Result], actual: Gathered, rule: ValueTolerance, replay: StepReplay
-) -> list[Result]:
-    """In half precision, perturbed weights can make a deep net all noise where no noise is."""
-    blunt = {
-        result.name: rule.noise.expected[result.name]
-        for result in results
-        if result.passed and result.verdict.exemption in ("", "all_noise")
-        if (result.verdict.resolution or 0) >= _BLUNT
-    }
-    noise = Noise(blunt, replay.backward_replays())
-    # The ranks' own hook may yet mend the failures, and the others would then decide.
-    has_failed = not (replay.check.overrides.after_backward or all(r.passed for r in results))
-    rule = replace(rule, noise=noise, has_failed=has_failed)
-    again = {result.name: result for result in compare(actual, blunt, rule)}
-    return [again.get(result.name, result) for result in results]
-
-
-def with_zeros(
-    check: Check, grads: Mapping[str, Tensor], actual: Gathered | None
-) -> dict[str, Tensor]:
-    """The reference's gradients, with zeros for those that only the ranks have."""
-    on_ranks = actual.tensors() if actual is not None else {}
-    return {
-        name: grads[name] if name in grads else torch.zeros_like(value)
-        for name, value in check.reference.plain.values().items()
-        if name in grads or name in on_ranks
-    }
 
 
 def _check_loss(attempt: Attempt, losses: Mapping[int, float], actual: Gathered | None) -> None:

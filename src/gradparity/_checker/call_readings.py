@@ -23,14 +23,10 @@ from gradparity._checker.asking import (
     is_whole_ratio,
     snapped,
 )
-from gradparity._checker.backward_stage import (
-    Attempt,
-    judge_grads,
-    value_rule,
-    with_zeros,
-)
+from gradparity._checker.backward_stage import Attempt
 from gradparity._checker.data_stage import Data
 from gradparity._checker.first_pass import comparable, first_pass
+from gradparity._checker.gradients import judge_grads, value_rule, with_zeros
 from gradparity._checker.repeats import CannotRepeat, Passes, repeats_in
 from gradparity._checker.replay import Reading, StepReplay, units_for
 from gradparity._checker.scorecard import Mismatch

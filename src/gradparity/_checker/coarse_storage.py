@@ -22,6 +22,7 @@ from gradparity._wording import name_dtype
 # These keep neither a master copy nor what rounding has left over. Another optimizer may.
 _FORGETFUL = ("torch.optim.", "torchao.optim.adam.")
 _MOSTLY = 0.75
+_SAMPLED_ELEMENTS = 256
 
 
 @dataclass
@@ -83,7 +84,11 @@ def lost_master_weights(
     for name, ranks in forgetful.items():
         value = plain_data(params[name])
         finer = (t for t in kept if t.shape == value.shape and 0 < eps(t.dtype) < eps(value.dtype))
-        if ranks and value.any() and any(same_bits(t.to(value), value) for t in finer):
+        if (
+            ranks
+            and value.any()
+            and any(same_bits(_first_of(t).to(value), _first_of(value)) for t in finer)
+        ):
             detail = (
                 f"the reference's optimizer keeps a master copy of it, and that of the ranks steps "
                 f"it in {name_dtype(value.dtype)}, where small updates round away"
@@ -94,6 +99,11 @@ def lost_master_weights(
                 )
             )
     return findings
+
+
+def _first_of(tensor: Tensor) -> Tensor:
+    """Each weight is compared with every tensor of its shape, so only a few elements are."""
+    return tensor.flatten()[:_SAMPLED_ELEMENTS]
 
 
 def _forgets(view: OptimizerView, name: str) -> bool:

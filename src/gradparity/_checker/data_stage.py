@@ -146,6 +146,12 @@ def _data_of(event: BackwardDone) -> list[Call]:
 
 def _require_distinct_inputs(check: Check, events: Sequence[BackwardDone]) -> None:
     """Data ranks with the same rows add nothing, and would hide a missing reduction."""
+    check.card.caveat(
+        "unseen_data",
+        "Rank {} has the rows of rank 0, although their gradients are averaged. That is right only "
+        "if the model cuts each row between them.",
+        sorted(rank for rank in events[0].data_peers if rank and not check.layout.dp_rank(rank)),
+    )
     digests = {rank: inputs_digest(events[rank]) for rank in data_ranks(check.layout)}
     found = list(digests.values())
     if twins := [rank for rank, each in digests.items() if each and found.count(each) > 1]:

@@ -7,7 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from gradparity._checker.backward_stage import Backward, with_zeros
+from gradparity._checker.backward_stage import Backward
+from gradparity._checker.gradients import with_zeros
 from gradparity._checker.plan import Check, State
 from gradparity._events import AfterBackwardDone, AfterStepDone
 from gradparity._randomness import RandomState

@@ -56,7 +56,7 @@ def _describe_loop(check: Check, recipe: Recipe) -> str:
 
 def remark_on_the_plan(check: Check, events: Sequence[SetupDone]) -> None:
     """A plan whose patterns miss most layers passes like any other."""
-    if check.layout.axes.get("tp", 1) == 1:
+    if check.layout.axes.get("tp", 1) == 1 or check.overrides.layouts:
         return
     peers = [event for rank, event in enumerate(events) if check.layout.along("tp", rank) == 0]
     cut = {

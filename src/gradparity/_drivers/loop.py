@@ -163,9 +163,7 @@ class Rank:
         self.optimization.clear_grads(self.reader.trained(), self.work.options.set_to_none, writes)
 
     def describe(self) -> SetupDone:
-        given = {
-            f.name: getattr(self.setup, f.name) not in (None, False) for f in fields(Overrides)
-        }
+        given = {f.name: bool(getattr(self.setup, f.name)) for f in fields(Overrides)}
         return SetupDone(
             step=0,
             params=self.reader.params(),

@@ -22,7 +22,8 @@ from gradparity._drivers.gradients import Read
 from gradparity._drivers.models import copied, parameters_of
 from gradparity._drivers.sources import RankSources
 from gradparity._drivers.starting import join_our_ranks
-from gradparity._drivers.watcher import Phase, Watcher, Window
+from gradparity._drivers.watcher import Watcher
+from gradparity._drivers.window import Phase, Window
 from gradparity._events import (
     AfterBackwardDone,
     AfterStepDone,
@@ -50,6 +51,7 @@ from gradparity._record.stack import script_line, serves_data_parallel
 from gradparity._reference import compat
 from gradparity._reference.dropout import DropoutOff, layer_rates
 from gradparity._reference.following import Width
+from gradparity._shards.compat import data_parallel_groups
 from gradparity._shards.names import Names, join
 from gradparity._shards.reader import ModelReader
 from gradparity._shards.shard import Shard, Shards, shard_of, size_of
@@ -327,9 +329,17 @@ class _RankWatcher(Watcher):
             calls=list(map(without_unused_outputs, calls)),
             overflowed=grads.overflowed,
             repeats_order=self.repeats_order,
+            data_peers=self._data_peers(calls),
             reads=self.sources.log.take(),
             scaler=scaler_state(self.gradients.scaler),
         )
+
+    def _data_peers(self, calls: list[Call]) -> frozenset[int]:
+        if not any(call.communicates for call in calls):
+            return frozenset()
+        wrappers = data_parallel_groups(self.models.collection).values()
+        groups = {group for wrapper in wrappers for group in wrapper.groups}
+        return frozenset().union(*map(torch.distributed.get_process_group_ranks, groups))
 
     def _changed(self, is_wanted: Callable[[str], bool]) -> tuple[Shards, Shards]:
         changed = {name: shard for name, shard in self.window.changed.items() if is_wanted(name)}
@@ -363,6 +373,7 @@ class _Tracer(_RankWatcher):
             self._trace = self._phase.enter_context(tracing(models.collection, models.names))
 
     def before_update(self, optimizer: Any, grads: Read, calls: list[Call]) -> None:
+        self.sources.log.take()  # It reads samples, which may move a data set's own generator.
         if self._trace is None:
             self._emit(None)
         else:

@@ -43,8 +43,7 @@ class Sources(ABC):
         """The draws before the first update."""
         self._program = program
         self._is_in_loader = False
-        self._has_looped = False
-        """Before its first batch, what moves a generator is set-up, such as a new seed."""
+        self._has_read_a_batch = False
 
     def install(self) -> None:
         Loaders(self).install()
@@ -54,8 +53,7 @@ class Sources(ABC):
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        if self._has_looped:
-            self._program.note_draws()
+        self._note_unseen_draws()
         self._is_in_loader = True
         try:
             with self._program.aside():
@@ -73,13 +71,23 @@ class Sources(ABC):
     def on_draw(self, make: Make, has_any_size: bool) -> Any:
         # Before there is an optimizer, draws make weights and whole data sets.
         is_in_loop = self.is_reading() and bool(self._program.optimizers())
-        if is_in_loop and self._has_looped:
-            self._program.note_draws()
-        self._has_looped |= is_in_loop
+        if is_in_loop:
+            self._note_unseen_draws()
         result, id_, draw = make()
         if not self._program.step:
             self.made.add(id_)
-        return self._in_loop(result, draw, has_any_size) if is_in_loop and draw else result
+        if is_in_loop and draw is not None:
+            result = self._in_loop(result, draw, has_any_size)
+        if is_in_loop:
+            self._program.note_draws()
+        return result
+
+    def _note_unseen_draws(self) -> None:
+        """Before the first batch, what moves a generator is set-up, such as a new seed."""
+        if self._has_read_a_batch or self._program.step:
+            self._program.note_draws()
+        else:
+            self._program.forget_draws()
 
     @abstractmethod
     def on_loader(self, loader: Any) -> None: ...
@@ -126,7 +134,7 @@ class FollowedSources(Sources):
             self._loaders.widen(loader)
 
     def on_batch(self, running: Pass, indices: list[int] | None, batch: Any) -> Any:
-        self._has_looped = True
+        self._has_read_a_batch = True
         return self._loaders.batch(running, indices, batch) if self._catch_up() else batch
 
     def end_update(self, has_all_rows: bool) -> Handed:

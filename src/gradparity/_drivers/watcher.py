@@ -1,11 +1,4 @@
-"""Finds the updates in a running program, whatever loop or framework drives them.
-
-[Note: Updates]
-An *update* is one outermost `step` of any optimizer, or one that a `GradScaler` skips. Its *pass*
-begins at the first call of a model after the update before. It begins again if the program changes
-a weight before the first backward, as it does if it loads a checkpoint after a dry run, and with
-each further batch of an evaluation. What changes before the pass is the update before's business.
-"""
+"""Finds the updates in a running program, whatever loop or framework drives them."""
 
 from __future__ import annotations
 
@@ -16,8 +9,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, field, replace
-from enum import Enum, auto
+from dataclasses import replace
 from functools import wraps
 from itertools import count
 from typing import Any, NoReturn
@@ -40,6 +32,7 @@ from gradparity._drivers.gradients import Gradients, Read
 from gradparity._drivers.models import Changes, Models, has_parameters, parameters_of
 from gradparity._drivers.sources import Sources
 from gradparity._drivers.steps import Steps
+from gradparity._drivers.window import Phase, Window
 from gradparity._drivers.without_gpu import OnTheCpu
 from gradparity._events import Call
 from gradparity._nested import tensors_in
@@ -56,35 +49,6 @@ _JOIN = (
     "it trains on uneven inputs under Join, which makes collectives in the place of a rank that "
     "has ended. Check it without join(), with as many batches on every rank"
 )
-
-
-class Phase(Enum):
-    BETWEEN = auto()
-    """After an update, and before the next pass."""
-    FORWARD = auto()
-    """Before the pass's first backward."""
-    ACCUMULATING = auto()
-    STEPPING = auto()
-
-
-@dataclass
-class Window:
-    """What has been seen since the update before."""
-
-    phase: Phase = Phase.BETWEEN
-    changed: dict[str, Shard] = field(default_factory=dict)
-    """The weights and buffers that were new, or had changed, when the pass began."""
-    evaluated: dict[str, Shard] = field(default_factory=dict)
-    """Statistics that calls between the updates have changed since. The pass starts from these."""
-    calls: dict[int, Call] = field(default_factory=dict)
-    reached: set[int] = field(default_factory=set)
-    """The calls that have got a gradient."""
-    penalised: set[int] = field(default_factory=set)
-    """Those whose gradient is a part of the loss, so that no replay gives that of their inputs."""
-    backwards: int = 0
-    backward_line: str = ""
-    losses: list[Tensor] = field(default_factory=list)
-    drew_in_loop: bool = False
 
 
 class Watcher(ABC):
