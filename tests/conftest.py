@@ -1,5 +1,9 @@
 import os
 
+# Many tests start a fork server of their own, and with one hash seed they need not start two. The
+# tests of hash seeds take this away.
+os.environ.setdefault("PYTHONHASHSEED", "0")
+
 
 def pytest_collection_modifyitems(config, items):
     """A run on a GPU leaves out the tests that would show nothing new there."""

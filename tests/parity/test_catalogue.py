@@ -44,5 +44,9 @@ def test_nine_faults_in_ten_have_a_named_cause():
 
 @pytest.mark.cpu_only
 def test_every_cause_has_a_fault_and_advice():
-    of_programs = {"not_restored"}  # fires in tests/training
+    of_programs = {
+        "not_restored",
+        "first_values",
+        "no_process_group",
+    }  # These fire in tests/training
     assert {entry.cause for entry in FAULTY.values()} | of_programs == set(ADVICE)

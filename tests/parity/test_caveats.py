@@ -96,7 +96,8 @@ FIRING = {
     "equal_shards": lambda: on_mlp(same_shards),
     "dropout_off": dropout_between_shards,
 }
-OF_PROGRAMS = ("repeated_data", "unseen_data")  # These fire in tests/training.
+# These fire in tests/training.
+OF_PROGRAMS = ("repeated_data", "unseen_data", "unseen_state", "unseen_rate")
 
 
 @pytest.mark.parametrize("name", [name for name in CAVEATS if name not in OF_PROGRAMS])

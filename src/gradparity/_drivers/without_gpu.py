@@ -16,7 +16,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
@@ -53,6 +52,8 @@ class OnTheCpu(TorchFunctionMode):
 
     def install(self) -> dict[Any, Any]:
         """Returns the functions that it has replaced, each with its replacement."""
+        from torch.distributed.fsdp import FullyShardedDataParallel  # Too slow for the caller.
+
         os.environ.update(CUDA_VISIBLE_DEVICES="", ACCELERATE_USE_CPU="true")
         torch.cuda.is_available = lambda: False
         on_starting_cuda(_needs_a_gpu)
