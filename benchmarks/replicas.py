@@ -70,6 +70,7 @@ def count_bytes(ctx):
     mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))
     counts = []
     for layers in (5, 500):
+        torch.manual_seed(0)
         model = fully_shard(nn.Sequential(*(nn.Linear(16, 16) for _ in range(layers))), mesh=mesh)
         optimizer = torch.optim.AdamW(model.parameters())
         with gp.record_collectives() as events:
