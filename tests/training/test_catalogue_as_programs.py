@@ -32,7 +32,8 @@ AS_A_PROGRAM = {
     "global_token_count_and_ddp_mean_too": ("grad", "scaled"),
     "mean_of_the_ranks_means": ("grad", "depends_on_split"),
     "negatives_of_the_own_rank_only": ("grad", "unknown"),
-    "sum_of_the_softmax_reduced_twice": None,
+    # A program declares no tensor axis, and these ranks each run the whole model on equal rows.
+    "sum_of_the_softmax_reduced_twice": ("data", "duplicated_data"),
     # Ranks with a part of each row are held to the gradients of one process.
     "positions_start_at_zero_on_every_rank": ("grad", "localized"),
     "labels_shifted_after_the_sequence_is_cut": ("grad", "unknown"),
@@ -41,13 +42,13 @@ AS_A_PROGRAM = {
     "each_rank_clips_by_its_own_dtensor_shards": ("grad", "unknown"),
     "gradients_cleared_before_the_step": ("grad", "missing"),
     "step_unscales_a_loss_that_was_never_scaled": ("grad", "scaled"),
-    # A program chooses its first values, and its precision, by itself.
-    "every_rank_loads_the_first_shard": None,
+    # A program draws its first values, and chooses its precision, by itself.
     "fsdp2_over_ranks_seeded_apart": None,
     "reduced_in_bfloat16_where_fp32_was_meant": None,
-    # A buffer that no checkpoint holds is not sent, and shows in what it does.
-    "meta_initialisation_loses_a_constant_buffer": ("forward", "unknown"),
-    "frequencies_uninitialised_beyond_rank_zero": ("forward", "unknown"),
+    # What is not drawn is held to what one process starts from.
+    "every_rank_loads_the_first_shard": ("setup", "first_values"),
+    "meta_initialisation_loses_a_constant_buffer": ("setup", "first_values"),
+    "frequencies_uninitialised_beyond_rank_zero": ("setup", "first_values"),
 }
 
 # An update of a program is a step of its optimizer, which the other rank never reaches.
