@@ -21,7 +21,7 @@ from torch.utils.data import (
 from gradparity import Options, Restart
 from kit.programs import fails, is_split, join, mlp, passes, rows, update
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = [pytest.mark.cpu_only, pytest.mark.as_program]
 
 
 class Pairs(Dataset):

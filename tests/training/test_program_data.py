@@ -25,7 +25,7 @@ from kit.programs import (
     summed,
 )
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = [pytest.mark.cpu_only, pytest.mark.as_program]
 
 
 def test_ranks_that_read_the_same_rows():

@@ -32,6 +32,8 @@ from kit.programs import (
     update,
 )
 
+pytestmark = pytest.mark.as_program
+
 
 def device_of(model):
     return next(model.parameters()).device
