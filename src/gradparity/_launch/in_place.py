@@ -18,6 +18,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -474,13 +475,21 @@ def _open_channel() -> Iterator[_StoreChannel]:
     store, rank = compat.connect_to_default_store(), dist.get_rank()
     job = store.add(f"gradparity/jobs/{rank}", 1)
     channel = _StoreChannel(store, rank, job)
-    if path := compat.file_behind(store):
-        # A FileStore only ever grows. One beside it goes when the last rank lets go of it.
-        channel.store = compat.file_store(f"{path}.gradparity-{job}", dist.get_world_size())
+    path = compat.file_behind(store)
+    if not path:
+        yield channel
+        return
+    # A FileStore only ever grows, so the messages go through another one beside it.
+    beside = Path(f"{path}.gradparity-{job}")
+    size = dist.get_world_size()
+    channel.store = compat.file_store(str(beside), size)
     try:
         yield channel
     finally:
         channel.store = None
+        # torch leaves the file behind if two ranks let go of it at the same moment.
+        if store.add(f"gradparity/{job}/left", 1) == size:
+            beside.unlink(missing_ok=True)
 
 
 def _polling(seconds: float) -> Iterator[float]:
