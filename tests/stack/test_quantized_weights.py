@@ -246,3 +246,30 @@ def test_int8_weights_in_a_program():
 
     passes(train(reconstruct))
     fails(train(summed), "grad", "scaled", 0)
+
+
+def shift(model, in_int8=0.003):
+    for param in model.parameters():
+        param.detach().add_(in_int8 if param.dim() > 1 else 0.003)
+
+
+def test_a_hook_may_write_to_int8_shards():
+    report = check(fully_shard, steps=1, after_step=shift)
+    assert ("other_rounding", "after_step") in {(e.kind, e.stage) for e in report.exemptions}
+
+
+@pytest.mark.parametrize("wrong", [0.0, 0.0028])
+def test_a_wrong_hook_does_not_hide_in_the_rounding_of_int8(wrong):
+    def wrapper(model):
+        return gp.Setup(fully_shard(model), after_step=partial(shift, in_int8=wrong))
+
+    first = failure(check, wrapper, steps=1, after_step=shift).findings[0]
+    assert (first.stage, first.name) == ("after_step", "0.weight")
+
+
+def test_a_wrapper_may_seed_the_ranks_as_the_builder_was_seeded():
+    def seeded(model):
+        fully_shard(model)
+        torch.manual_seed(0)
+
+    assert check(seeded, steps=1, lr=1e-4).passed

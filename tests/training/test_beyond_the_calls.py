@@ -6,9 +6,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.utils.rnn import pack_padded_sequence
+from torch.utils.checkpoint import checkpoint
 
 import gradparity as gp
-from kit.programs import fails, is_split, mlp, own_part, passes, program, reconstruct
+from kit.programs import fails, is_split, mlp, own_part, passes, program, reconstruct, rows
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.as_program]
 
@@ -138,3 +139,71 @@ def test_an_average_that_takes_each_ranks_statistics():
             kept[0].eval()(own_part(ctx, 9))
 
     passes(program(lambda: dropping(nn.BatchNorm1d(16)), between=between, steps=3))
+
+
+def with_a_penalty(model, optimizer, loss):
+    (loss + model.module[0].weight.square().mean()).backward()
+
+
+def with_a_hidden_penalty(model, optimizer, loss):
+    penalty = lambda value: value + model.module[0].weight.square().mean()  # noqa: E731
+    checkpoint(penalty, loss, use_reentrant=True).backward()
+
+
+def decaying_before(model, optimizer, loss):
+    model.module[0].weight.grad = 0.1 * model.module[0].weight.detach()
+    loss.backward()
+
+
+def decaying_after(model, optimizer, loss):
+    loss.backward()
+    model.module[0].weight.grad.data += 0.1 * model.module[0].weight.data
+
+
+@pytest.mark.parametrize(
+    "backward", [with_a_penalty, with_a_hidden_penalty, decaying_before, decaying_after]
+)
+def test_what_only_one_process_adds_beyond_its_calls(backward):
+    def step(model, optimizer, loss):
+        if is_split():
+            loss.backward()
+        else:
+            backward(model, optimizer, loss)
+        optimizer.step()
+
+    assert fails(program(dropping, step=step), "grad", step=0).name == "0.weight"
+
+
+class CountsSomeRows(nn.Sequential):
+    """Returns its loss, which is a mean over the rows that count."""
+
+    def forward(self, x):
+        errors = (super().forward(x) - x).square().mean(1)
+        return errors[x[:, 0] != 0].mean()
+
+
+def test_a_mean_of_unequal_means_that_begins_at_a_later_step():
+    def batch(ctx, step):
+        whole = rows(step)
+        whole[0, 0] *= step < 2
+        return whole.chunk(ctx.world_size)[ctx.rank]
+
+    build = lambda: CountsSomeRows(*dropping())  # noqa: E731
+    train = program(build, batch=batch, loss=lambda model, batch: model(batch), steps=3)
+    fails(train, "grad", "depends_on_split", step=2)
+
+
+class HidesItsLoss(CountsSomeRows):
+    def forward(self, x):
+        loss = super().forward(x)
+        return loss - loss.detach() + 1
+
+
+def test_equal_losses_do_not_show_that_the_weights_are_even():
+    def batch(ctx, step):
+        whole = rows(step)
+        whole[0, 0] *= step < 1
+        return whole.chunk(ctx.world_size)[ctx.rank]
+
+    build = lambda: HidesItsLoss(*dropping())  # noqa: E731
+    fails(program(build, batch=batch, loss=lambda model, batch: model(batch)), "grad", step=1)

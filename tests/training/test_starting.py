@@ -114,6 +114,39 @@ def test_a_script_that_starts_its_own_workers_at_its_own_port(script):
         gp.check_training(script(SPAWNING.format(2)))
 
 
+PROCESSES = """
+import multiprocessing
+
+def join(rank, size):
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29512")
+    dist.init_process_group("gloo", rank=rank, world_size=size)
+
+def worker(rank, size):
+    join(rank, size)
+    loop({}, size)
+
+def prepare(queue):
+    queue.put(os.getpid())
+
+queue = multiprocessing.Queue()
+multiprocessing.Process(target=prepare, args=(queue,)).start()
+assert queue.get() != os.getpid()
+size = torch.cuda.device_count()
+context = multiprocessing.get_context("spawn")
+workers = [context.Process(target=worker, args=(rank, size)) for rank in range(size)]
+for each in workers:
+    each.start()
+for each in workers:
+    each.join()
+    assert each.exitcode == 0 and not each.is_alive()
+"""
+
+
+def test_a_script_that_starts_a_process_for_each_rank(script):
+    passes(script(PROCESSES.format("rank")))
+    fails(script(PROCESSES.format(0)), "data", "duplicated_data")
+
+
 def test_a_script_that_is_written_for_gpus(script):
     text = """
 card = int(os.environ["LOCAL_RANK"])

@@ -38,6 +38,9 @@ _MARGIN = 4
 _FP32_STRENGTH = 64
 # Weights are real if what they explain is this share of what they leave, or more.
 _WEIGHTS_EXPLAIN = 0.5
+# Losses that differ by this share show weights that are off by a thousandth.
+_LEAST_SPREAD = 5e-4
+_SAME_LOSS = 4 * eps(torch.float32)
 
 Key = tuple[int, int]
 
@@ -198,19 +201,35 @@ def _by_weights(passes: Passes, replay: StepReplay, done: Pass) -> Answer:
 
     quiet = Quiet(plain.device, plain.modules())
     links = {own_tag(own): own.link for own in passes.own_calls}
-    # All start from one set of buffers, as one process has.
     own_start = passes.own_start()
     names = list(done.grads)
 
-    def run(start: Start, arithmetic: Arithmetic | None = None) -> Tensor:
+    def run_quietly(start: Start, arithmetic: Arithmetic, backward: bool) -> Pass:
+        # All start from one set of buffers, as one process has.
         start = quiet.start(replace(start, buffers=own_start.buffers), links)
-        quietly = replay.run([start], arithmetic)
+        quietly = passes.check.reference.replayer.run([start], arithmetic, backward=backward)
         kinds = {kind for end in quietly.ends for kind in end.draws}
         quiet.has_unmatched_draws |= bool(kinds - {"torch", "CUDA"})
-        return folded_together(quietly.grads, done.grads, names)
+        return quietly
 
-    parts = [(s, batch) for s in replay.rank_starts for batch in s.micro_batches]
-    columns = [run(replace(start, micro_batches=[batch])) for start, batch in parts]
+    def loss_of(start: Start) -> float:
+        return run_quietly(start, replay.arithmetic, backward=False).ends[0].loss * start.factor
+
+    def run(start: Start, arithmetic: Arithmetic = replay.arithmetic) -> Tensor:
+        return folded_together(run_quietly(start, arithmetic, True).grads, done.grads, names)
+
+    parts = [
+        replace(start, micro_batches=[batch])
+        for start in replay.rank_starts
+        for batch in start.micro_batches
+    ]
+    if _may_go_by_the_loss(passes, replay):
+        losses = [loss_of(part) for part in parts]
+        factor = loss_of(own_start) / (sum(losses) / len(replay.rank_starts) or math.nan)
+        if _tell_the_weights(losses) and is_whole_ratio(factor, _SAME_LOSS):
+            return Answer(factor=snapped(factor, _SAME_LOSS))
+
+    columns = [run(part) for part in parts]
     basis = torch.stack(columns, 1) / len(replay.rank_starts)
     target = run(own_start)
     if not (basis.isfinite().all() and target.isfinite().all() and target.any() and basis.any()):
@@ -237,6 +256,21 @@ def _by_weights(passes: Passes, replay: StepReplay, done: Pass) -> Answer:
     return Answer(
         reading=_weighted(replay.rank_starts, weights.tolist(), residual), is_weighting=True
     )
+
+
+def _may_go_by_the_loss(passes: Passes, replay: StepReplay) -> bool:
+    """Forward alone takes less than half as long.
+
+    The first step asks the gradients, since a model may scale those by the batch and not its loss.
+    """
+    shapes = [grad.shape for own in passes.own_calls for grad in own.call.output_grads.values()]
+    are_losses = all(math.prod(shape) == 1 for shape in shapes)
+    return passes.step > 0 and are_losses and eps(replay.own_dtype) <= eps(torch.float32)
+
+
+def _tell_the_weights(losses: Sequence[float]) -> bool:
+    """Equal losses have the same mean, however they are weighted."""
+    return max(losses) - min(losses) > _LEAST_SPREAD * max(map(abs, losses))
 
 
 def _has_other_masks(passes: Passes, quiet: Quiet) -> bool:

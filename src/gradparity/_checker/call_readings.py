@@ -277,7 +277,7 @@ def _beyond_the_calls(
     """
     own = passes.own
     close = first_bound(torch.float32)
-    if own.overflowed:
+    if own.overflowed or not own.may_go_beyond_calls:
         return 1.0, {}
     if factor is not None and own.grads.keys() <= done.grads.keys():
         found, residual = common_factor(own.grads, done.grads)

@@ -11,15 +11,17 @@ from gradparity._checker.backward_stage import Backward
 from gradparity._checker.gradients import with_zeros
 from gradparity._checker.plan import Check, State
 from gradparity._events import AfterBackwardDone, AfterStepDone
-from gradparity._randomness import RandomState
+from gradparity._randomness import RandomState, derive_seed, drew_numbers, random_state, seed_all
 from gradparity._reference import compat
 from gradparity._reference.arithmetic import cast_params, perturb, restoring, rounding_unit
 from gradparity._reference.model import ReferenceModel
 from gradparity._reference.passes import End
 from gradparity._shards.assemble import Gathered, same_bits
+from gradparity._shards.quantized import widest_gaps
 from gradparity._shards.shard import size_of
-from gradparity._tolerance.compare import Result, compare, worst_of
+from gradparity._tolerance.compare import Result, Rule, compare, worst_of
 from gradparity._tolerance.noise import Noise, Perturbation, Replays, Tensors
+from gradparity._tolerance.quantized import QuantizedTolerance
 from gradparity._tolerance.values import ValueTolerance, exactly
 
 # A clipping factor is rounded as each norm, the total norm, the ratio and the product.
@@ -191,7 +193,11 @@ def check_after_step(
             reference.run_hook("after_step", step, events[0].random)
             expected = plain.values()
             _note_activity(check, "after_step", expected, before)
-            results = _compare(check, seen, expected, partial(again, None), len(model_ranks) > 1)
+            rule = _rule(check, expected, partial(again, None))
+            if gaps := _gaps_if_random(check, events[0].random):
+                redraw = partial(_after_step_redrawn, check, step, before)
+                rule = QuantizedTolerance(rule, before, expected, gaps, redraw)
+            results = compare(seen, expected, rule, len(model_ranks) > 1)
             if not reference.has_hook("after_step"):
                 results = _with_shards_exact(seen, expected, results)
             if not all(result.passed for result in results):
@@ -237,6 +243,20 @@ def _after_step_again(
         return {name: value.clone() for name, value in plain.values().items()}
 
 
+def _gaps_if_random(check: Check, random: RandomState | None) -> dict[str, float]:
+    """A hook that writes to an int8 weight rounds it at random, as the optimizer does."""
+    if random is None or not drew_numbers(random, random_state(check.reference.device)):
+        return {}
+    params = check.reference.plain.params
+    return widest_gaps({name: params[name] for name in params if name not in check.tolerances})
+
+
+def _after_step_redrawn(check: Check, step: int, before: Tensors, seed: int) -> Tensors:
+    device = check.reference.device
+    seed_all(derive_seed(seed, "redraw", step), device)
+    return _after_step_again(check, step, random_state(device), before, None, None)
+
+
 def _with_pooled_buffers(
     check: Check,
     backward: Backward,
@@ -269,6 +289,10 @@ def _compare(
     again: Callable[[Perturbation | None], Tensors],
     first_replica_only: bool,
 ) -> list[Result]:
+    return compare(actual, expected, _rule(check, expected, again), first_replica_only)
+
+
+def _rule(check: Check, expected: Tensors, again: Callable[[Perturbation | None], Tensors]) -> Rule:
     def in_float64() -> Iterator[Tensors]:
         """An fp32 norm of millions of elements is biased, and less so when taken in shards."""
         try:
@@ -280,10 +304,9 @@ def _compare(
 
     unit = rounding_unit(*{tensor.dtype for tensor in expected.values()})
     noise = Noise(expected, Replays(again, in_float64, unit))
-    rule = ValueTolerance(
+    return ValueTolerance(
         noise, check.storage_eps, check.tolerances, factor_roundings=_FACTOR_ROUNDINGS
     )
-    return compare(actual, expected, rule, first_replica_only)
 
 
 def _note_activity(check: Check, hook: str, after: Mapping[str, Tensor], before: Tensors) -> None:

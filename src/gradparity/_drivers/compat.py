@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial, wraps
+from types import SimpleNamespace
 from typing import Any, TypeGuard
 
 import torch
@@ -381,3 +382,21 @@ def fork_workers_by_default() -> None:
     context: Any = multiprocessing.context._default_context
     if context._default_context.get_start_method() == "forkserver":
         context._default_context = multiprocessing.get_context("fork")
+
+
+def work_of(process: Any) -> Any:
+    """The target of a `multiprocessing.Process`, or the class of one that has its own `run`."""
+    return process._target or type(process)
+
+
+def mark_as_ended(process: Any) -> None:
+    process._popen = SimpleNamespace(
+        pid=None,
+        returncode=0,
+        poll=lambda *flags: 0,
+        wait=lambda timeout=None: 0,
+        terminate=lambda: None,
+        kill=lambda: None,
+        close=lambda: None,
+    )
+    process._sentinel = None

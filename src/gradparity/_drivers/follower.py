@@ -17,14 +17,15 @@ from torch import Tensor, nn
 
 from gradparity._drivers import compat, first_values
 from gradparity._drivers.calls import Arguments
-from gradparity._drivers.gradients import Read
+from gradparity._drivers.gradients import BeyondCalls, Read
 from gradparity._drivers.models import Changes, copied
 from gradparity._drivers.sources import FollowedSources
 from gradparity._drivers.turns import Turns
 from gradparity._drivers.watcher import Watcher
 from gradparity._events import Call, Ended
 from gradparity._launch.isolation import keeping_generators
-from gradparity._reference.calls import OwnCall, Setting
+from gradparity._nested import tensors_in
+from gradparity._reference.calls import OwnCall, Setting, tensors_by_place
 from gradparity._reference.compat import drop_gathered_weights, keeping_versions
 from gradparity._reference.following import (
     Lead,
@@ -41,6 +42,7 @@ from gradparity._shards.assemble import FirstReplicas, same_bits
 from gradparity._shards.compat import is_quantized, local_part, plain_data
 from gradparity._shards.quantized import write_quantized
 from gradparity._shards.reader import Slot
+from gradparity._shards.shard import Shard
 from gradparity._tolerance.compare import eps, first_bound
 from gradparity._tolerance.distance import common_factor, gap
 from gradparity._tolerance.noise import Tensors
@@ -76,6 +78,7 @@ class Follower(Watcher):
         self._loaded: set[str] = set()
         self._misfits: set[str] = set()
         self._after_calls = Changes()
+        self._beyond = BeyondCalls()
 
     # In the checker's thread.
 
@@ -175,8 +178,18 @@ class Follower(Watcher):
         # Where the program asks this call for something else, that must show further back too.
         return passed.mul_(factor) if residual < _PROPORTIONAL else None
 
-    def after_call(self) -> None:
+    def after_call(self, call: Call, inputs: Any, output: Any) -> None:
         self._after_calls.take(self.models.buffers())
+        if call.is_model and call.has_graph:
+            outputs = tensors_by_place(output)
+            self._beyond.add_call(tensors_in(inputs), (outputs[place] for place in call.outputs))
+
+    def before_backward(self, roots: list[Tensor]) -> None:
+        self._beyond.before_backward(roots, self._grads())
+
+    def after_backward(self) -> None:
+        self._after_calls.take(self.models.buffers())
+        self._beyond.after_backward(self._grads())
 
     def before_update(self, optimizer: Any, grads: Read, calls: list[Call]) -> None:
         slots = self.models.slots()
@@ -184,6 +197,7 @@ class Follower(Watcher):
         written = self._after_calls.find(buffers) if self.window.calls else []
         handed = self.sources.end_update(self._rows.are_all_taken())
         is_misplaced = handed.has_joined_draws and not self._rows.is_in_turns
+        self._beyond.note_edits(grads.raw.values())
         own = OwnUpdate(
             model=self.models.collection,
             names=self.models.names,
@@ -198,6 +212,7 @@ class Follower(Watcher):
             rank_calls=self._lead.calls if self._lead else (),
             judged=list(grads.raw),
             grads={n: t.clone() if slots[n].flat else t for n, t in whole(grads.raw).items()},
+            may_go_beyond_calls=self._beyond.is_possible,
             grad_scale=self.gradients.loss_scale(),
             overflowed=grads.overflowed,
             clippings=grads.clippings,
@@ -225,6 +240,7 @@ class Follower(Watcher):
         oldest = self.step + 2 - len(self.optimizers())
         self._own = {number: own for number, own in self._own.items() if own.call.step >= oldest}
         self._lead = None
+        self._beyond = BeyondCalls()
 
     def end(self, ended: Ended) -> None:
         self.note_changes()
@@ -235,6 +251,9 @@ class Follower(Watcher):
         """In the checker's thread, which has none of the program's function modes."""
         with self.on_the_cpu if self.on_the_cpu.was_needed else nullcontext():
             return function(module, *args, **kwargs)
+
+    def _grads(self) -> list[Shard]:
+        return [slot.grad() for slot in self.models.slots().values()]
 
     def _changed_between_updates(self) -> Tensors:
         changed = self.window.changed.items()

@@ -1,4 +1,4 @@
-"""Reads a program's gradients as they were before it clipped them, and without a loss scale."""
+"""A program's gradients: as they were before any clipping or scale, and where they come from."""
 
 from __future__ import annotations
 
@@ -8,10 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from gradparity._drivers import compat
 from gradparity._drivers.models import copied, parameters_of
+from gradparity._reference.compat import graph_nodes
 from gradparity._reference.found import Clipping
+from gradparity._shards.checksums import checksum
 from gradparity._shards.reader import Slot
 from gradparity._shards.shard import Shard
 from gradparity._tolerance.distance import not_finite
@@ -120,3 +123,49 @@ def _unscaled(shard: Shard, scale: float) -> Shard:
     if shard.data is None or scale == 1:
         return shard
     return replace(shard, data=shard.data / scale)
+
+
+@dataclass
+class BeyondCalls:
+    """Whether the gradients of one update may hold more than what came back through the calls.
+
+    Only then must the checker replay the reference's own calls, which is a fifth of its work.
+    """
+
+    is_possible: bool = False
+    _inputs: list[Tensor] = field(default_factory=list)
+    _entries: set[Any] = field(default_factory=set)
+    """The nodes of autograd's graph through which a gradient enters a call."""
+    _after_backward: int | None = None
+    """The checksum of the gradients."""
+
+    def add_call(self, inputs: Iterable[Tensor], outputs: Iterable[Tensor]) -> None:
+        self._inputs += [tensor for tensor in inputs if tensor.requires_grad]
+        self._entries.update(tensor.grad_fn for tensor in outputs)
+
+    def before_backward(self, roots: Iterable[Tensor], grads: Iterable[Shard]) -> None:
+        for tensor in (*roots, *self._inputs):
+            nodes = graph_nodes(tensor, ends=self._entries)
+            self.is_possible |= tensor.is_leaf or any(map(_may_reach_a_weight, nodes))
+        self._inputs = []
+        self.note_edits(grads)
+
+    def after_backward(self, grads: Iterable[Shard]) -> None:
+        self._entries = set()
+        self._after_backward = checksum(_present(grads))
+
+    def note_edits(self, grads: Iterable[Shard]) -> None:
+        """Looks for anything that the program has done to its gradients by hand."""
+        if self._after_backward is None:
+            self.is_possible |= any(grad.any() for grad in _present(grads))
+        else:
+            self.is_possible |= checksum(_present(grads)) != self._after_backward
+
+
+def _may_reach_a_weight(node: Any) -> bool:
+    # A custom function may run a backward of its own, as a reentrant checkpoint does.
+    return hasattr(node, "variable") or isinstance(node, BackwardCFunction)
+
+
+def _present(grads: Iterable[Shard]) -> list[Tensor]:
+    return [shard.data for shard in grads if shard.data is not None]

@@ -40,7 +40,7 @@ from gradparity._reference.recipe import (
     share_of,
 )
 from gradparity._shards.borrowing import borrowing
-from gradparity._shards.compat import plain_data
+from gradparity._shards.compat import is_quantized, plain_data
 from gradparity._shards.names import Names
 from gradparity._shards.plain import generator_states
 from gradparity._shards.reader import ModelReader
@@ -110,6 +110,10 @@ def set_up(ctx: Context, recipe: Recipe, work: RankWork, stack: ExitStack) -> Ra
         # The only seeding of the run: from here on, the user's own seeding faults show.
         seed_all(derive_seed(options.seed, "run", ctx.dp_rank), ctx.device)
         setup = as_setup(call_with_context(recipe.dist_wrapper, model, ctx), model)
+        if torch.initial_seed() == seed and any(map(is_quantized, setup.model.parameters())):
+            # The wrapper has chosen the seed that we gave the builder. Weights that are rounded
+            # with the numbers that drew them all lean one way, which would be our fault.
+            seed_all(derive_seed(seed, "rounding"), ctx.device)
         names.adopt(setup.model, setup.rename)
         optimization = _optimization(recipe, setup, model)
         del model

@@ -11,13 +11,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial, wraps
 from importlib.machinery import PathFinder
-from types import ModuleType, SimpleNamespace
+from itertools import count
+from multiprocessing.process import BaseProcess
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch.distributed import distributed_c10d
 
-from gradparity._drivers.compat import wrap
+from gradparity._drivers.compat import mark_as_ended, work_of, wrap
+from gradparity._launch.pickling import is_users_code
 from gradparity._mesh import Context
 from gradparity._wording import counted
 
@@ -32,6 +35,7 @@ _LIGHTNING = {
     "lightning.fabric.fabric": "Fabric",
     "lightning_fabric.fabric": "Fabric",
 }
+_JOINING = frozenset({"init_process_group", "init_device_mesh"})
 
 
 def join_our_ranks(ctx: Context) -> dict[Any, Any]:
@@ -42,6 +46,7 @@ def join_our_ranks(ctx: Context) -> dict[Any, Any]:
     sys.meta_path.insert(0, _AfterImport(_LIGHTNING, on_our_ranks))
     for name in _LIGHTNING.keys() & sys.modules.keys():
         on_our_ranks(sys.modules[name])
+    wrap(BaseProcess, "start", partial(_starting_own_worker, ctx))
     replaced = {}
     for name in ("spawn", "start_processes"):
         original = getattr(torch.multiprocessing, name)
@@ -68,6 +73,44 @@ def _run_own_worker(
         )
     fn(ctx.rank, *args)
     return None if join else SimpleNamespace(join=lambda *args, **kwargs: True)
+
+
+def _starting_own_worker(ctx: Context, start: Any) -> Any:
+    """For a program that starts a `multiprocessing.Process` for each rank, in their order."""
+    numbers = count()
+
+    def start_or_run(process: Any) -> None:
+        if not _joins_a_group(work_of(process)):
+            start(process)
+            return
+        if next(numbers) == ctx.rank:
+            process.run()
+        mark_as_ended(process)
+
+    return start_or_run
+
+
+def _joins_a_group(function: Any) -> bool:
+    """Tells a worker from a helper, such as one that prepares data, by the names in its code."""
+    seen = set()
+    waiting = [function]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, partial | MethodType):
+            waiting.append(value.func if isinstance(value, partial) else value.__func__)
+        elif isinstance(value, type) and is_users_code(value) and value not in seen:
+            seen.add(value)
+            waiting += vars(value).values()
+        elif isinstance(value, FunctionType) and is_users_code(value) and value not in seen:
+            seen.add(value)
+            names = value.__code__.co_names
+            if not _JOINING.isdisjoint(names):
+                return True
+            # A name may be a global, or an attribute of a module that the function names.
+            found = [value.__globals__.get(name) for name in names]
+            modules = [each for each in found if type(each) is ModuleType]
+            waiting += [*found, *(vars(each).get(name) for each in modules for name in names)]
+    return False
 
 
 def _at_our_store(ctx: Context, environment: Mapping[str, str], rendezvous: Any) -> Any:

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from itertools import count
 from typing import Any, NoReturn
 
@@ -106,7 +106,15 @@ class Watcher(ABC):
     def follow_input_grad(self, call: Call, place: str, grad: Tensor) -> Tensor | None:
         return None
 
-    def after_call(self) -> None:  # noqa: B027 (only the reference has a use for it)
+    # Only the reference has a use for these three.
+
+    def after_call(self, call: Call, inputs: Any, output: Any) -> None:  # noqa: B027
+        pass
+
+    def before_backward(self, roots: list[Tensor]) -> None:  # noqa: B027
+        pass
+
+    def after_backward(self) -> None:  # noqa: B027
         pass
 
     def install(self, replaced: Mapping[Any, Any]) -> None:
@@ -179,7 +187,7 @@ class Watcher(ABC):
                 output = function(module, *args, **kwargs)
             finally:
                 self.running = None
-            return self._leave_call(call, output)
+            return self._leave_call(call, (args, kwargs), output)
 
     @uncompiled
     def _enter_call(self, module: nn.Module, args: Any, kwargs: Any, function: Any) -> Any:
@@ -292,14 +300,13 @@ class Watcher(ABC):
             call.buffers = self._copy_buffers(module)
 
     @uncompiled
-    def _leave_call(self, call: Call, output: Any) -> Any:
+    def _leave_call(self, call: Call, inputs: Any, output: Any) -> Any:
         self._random = random_state(self.device)
         generators = generator_states(self.models.collection, self.models.names)
         call.drew_numbers = drew_numbers(call.random, self._random) or bool(generators)
-        self.after_call()
-        return watch_outputs(
-            call, output, self._on_gradient, lambda *where: self.follow_output(call, *where)
-        )
+        output = watch_outputs(call, output, self._on_gradient, partial(self.follow_output, call))
+        self.after_call(call, inputs, output)
+        return output
 
     def note_draws(self) -> None:
         before = self._random
@@ -327,7 +334,7 @@ class Watcher(ABC):
             trains = not inputs or any(isinstance(each, nn.Parameter) for each in inputs)
             if not trains or given.get("create_graph"):
                 return False
-            self._before_backward(tensors_in(next(iter(given.values()))))
+            self._enter_backward(tensors_in(next(iter(given.values()))))
             return True
 
         @wraps(backward)
@@ -342,11 +349,11 @@ class Watcher(ABC):
                     with self.module_calls.taken_out():
                         return backward(*args, **kwargs)
                 finally:
-                    self._after_backward()
+                    self._leave_backward()
 
         return compat.never_a_frame(watched)
 
-    def _before_backward(self, roots: list[Tensor]) -> None:
+    def _enter_backward(self, roots: list[Tensor]) -> None:
         window = self.window
         if window.phase is Phase.BETWEEN:
             self._begin_if_due(None)
@@ -354,9 +361,10 @@ class Watcher(ABC):
         window.losses += [plain_data(root).clone() for root in roots if root.numel() == 1]
         window.backward_line = script_line()
         self._counts_backward = True
+        self.before_backward(roots)
 
     @uncompiled
-    def _after_backward(self) -> None:
+    def _leave_backward(self) -> None:
         self._counts_backward = False
         self._random = random_state(self.device)
         self._judged = set()
@@ -364,7 +372,7 @@ class Watcher(ABC):
         if self.window.phase is Phase.FORWARD:
             self.window.phase = Phase.ACCUMULATING
         self.gradients.forget_clipping()
-        self.after_call()
+        self.after_backward()
 
     def _on_gradient(self, call: Call, grads: Any, place: str, grad: Tensor) -> Tensor | None:
         window = self.window

@@ -260,6 +260,11 @@ def module_of(value: object) -> ModuleType | None:
     return sys.modules.get(name) if isinstance(name, str) else None
 
 
+def is_users_code(value: object) -> bool:
+    home = module_of(value)
+    return home is None or home.__name__ == "__main__" or is_users(home)
+
+
 def is_users(module: ModuleType) -> bool:
     file = vars(module).get("__file__")
     return (

@@ -3,7 +3,7 @@
 import math
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -127,13 +127,13 @@ def tf32(enabled: bool) -> Iterator[None]:
         write_flags(before)
 
 
-def graph_nodes(loss: Tensor) -> set[Any]:
-    """All that backward will pass through."""
+def graph_nodes(loss: Tensor, ends: Container[Any] = ()) -> set[Any]:
+    """All that backward will pass through before it comes to one of `ends`."""
     seen: set[Any] = set()
     waiting: list[Any] = [loss.grad_fn]
     while waiting:
         node = waiting.pop()
-        if node is not None and node not in seen:
+        if node is not None and node not in seen and node not in ends:
             seen.add(node)
             waiting.extend(parent for parent, _ in node.next_functions)
     return seen

@@ -72,6 +72,8 @@ class OwnUpdate:
     judged: Collection[str]
     grads: dict[str, Tensor]
     """Before any clipping, and without a loss scale."""
+    may_go_beyond_calls: bool
+    """Whether they may hold more than what came back through its calls."""
     grad_scale: float
     overflowed: bool
     clippings: Sequence[Clipping]
