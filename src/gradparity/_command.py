@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 _STEPS = 5
 _STEPS_AFTER_A_RESTART = 2
 _FIELD = re.compile(r"\{(?:(folder)|ranks|(\d+)/ranks)\}")
-_WAIVE_OPTION = re.compile(r"options=Options\(waive=\['(\w+)'\]\)")
 _DESCRIPTION = (
     "Runs a training script on several ranks and on one process, and checks that both train "
     "alike. Type it where you would type torchrun. Your files are not changed."
@@ -50,7 +49,9 @@ def main(words: Sequence[str] | None = None) -> int:
     try:
         report = _check(parser, given)
     except (HealthCheckError, WorkerError, SkipTest) as error:
-        text = _WAIVE_OPTION.sub(r"--waive \1", str(error))
+        text = str(error)
+        if isinstance(error, HealthCheckError):
+            text = error.describe(waiver=f"--waive {error.name}")
         print(f"gradparity: {text}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -53,10 +53,10 @@ class HealthCheckError(ValueError):
         self.reason = reason
 
     def __str__(self) -> str:
-        return (
-            f"This check would prove nothing: {self.reason} "
-            f"To run it anyway, pass options=Options(waive=[{self.name!r}])."
-        )
+        return self.describe(waiver=f"options=Options(waive=[{self.name!r}])")
+
+    def describe(self, waiver: str) -> str:
+        return f"This check would prove nothing: {self.reason} To run it anyway, pass {waiver}."
 
 
 class CannotCheck(HealthCheckError):
@@ -68,5 +68,5 @@ class CannotCheck(HealthCheckError):
     def __reduce__(self) -> tuple[type["CannotCheck"], tuple[str, str]]:
         return type(self), (self.reason, self.name)
 
-    def __str__(self) -> str:
+    def describe(self, waiver: str) -> str:
         return f"This cannot be checked: {self.reason}"

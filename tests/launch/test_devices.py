@@ -135,26 +135,6 @@ def test_cuda_tensors_and_models_in_a_closure_arrive(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("line", "file"),
-    [
-        ("0::/slurm/job_7/step_0", "slurm/job_7/memory.max"),
-        ("4:cpu,memory:/slurm/job_7/step_0", "memory/slurm/job_7/memory.limit_in_bytes"),
-    ],
-)
-def test_the_limit_of_a_nested_cgroup_counts(tmp_path, line, file):
-    files = {
-        "proc/self/cgroup": line,
-        "proc/meminfo": "MemTotal:  1000000 kB",
-        "sys/fs/cgroup/memory.max": "max",
-        f"sys/fs/cgroup/{file}": "4096",
-    }
-    for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert devices._host_memory(tmp_path) == 4096
-
-
-@pytest.mark.parametrize(
     ("variables", "visible"),
     [
         ({"HIP_VISIBLE_DEVICES": "5,6,7", "CUDA_VISIBLE_DEVICES": "1,2,3"}, "6,7,5"),

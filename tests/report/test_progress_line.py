@@ -10,10 +10,7 @@ import pytest
 from gradparity._report import progress
 from kit.reports import check
 
-pytestmark = [
-    pytest.mark.cpu_only,
-    pytest.mark.skipif(sys.platform == "win32", reason="Windows has no pseudo-terminals"),
-]
+pytestmark = pytest.mark.cpu_only
 
 
 @pytest.fixture(autouse=True)

@@ -72,6 +72,13 @@ def test_any_text_comes_back(tmp_path):
     assert "層" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
+def test_a_file_of_format_2_opens_whole(tmp_path):
+    """Release 0.2.0 wrote it. If this fails, a field has changed: raise the format's version."""
+    path = FORMAT_1.with_name("format-2.json")
+    reloaded(gp.Report.load(path), tmp_path)
+    assert json.loads((tmp_path / "report.json").read_bytes()) == json.loads(path.read_bytes())
+
+
 def test_a_file_of_format_1_opens():
     """Users have such files. Never write this one anew: make the reader cope with it."""
     report = gp.Report.load(FORMAT_1)
@@ -127,13 +134,13 @@ UNREADABLE = {
     "is JSON, but not": b"[1, 2]",
     "version 3, .* Upgrade gradparity": edited(lambda d: d.update(version=3, findings=None)),
     "version must be 1 or more": edited(lambda d: d.update(version="1")),
-    "report has no 'checked'": edited(lambda d: d.update(version=2)),
-    "comparisons must be a list": edited(lambda d: d.update(comparisons=3)),
-    "report has no 'findings'": edited(lambda d: d.pop("findings")),
-    r"findings\[1\].step must be a whole": edited(lambda d: d["findings"][1].update(step=-1)),
-    r"digest must be 32 hex": edited(lambda d: d["comparisons"][0].update(digest="abc")),
-    "must be a dtype": edited(lambda d: d["collectives"][0][0].update(dtype="load")),
-    r"losses\[0\] must be a number": edited(lambda d: d.update(losses=[None, 1])),
+    r"Expected `array`, got `int` - at `\$.comparisons`": edited(lambda d: d.update(comparisons=3)),
+    "missing required field `findings`": edited(lambda d: d.pop("findings")),
+    r"findings\[1\].step": edited(lambda d: d["findings"][1].update(step="first")),
+    "it compares step -1": edited(lambda d: d["comparisons"][1].update(step=-1)),
+    "must be 32 hex": edited(lambda d: d["comparisons"][0].update(digest="abc")),
+    "'load' is no dtype": edited(lambda d: d["collectives"][0][0].update(dtype="load")),
+    r"Expected `float`.*losses\[0\]": edited(lambda d: d.update(losses=[None, 1])),
     "differ in length": edited(lambda d: d["losses"].pop()),
     "number of ranks": edited(lambda d: d["memory"].pop()),
     "but steps is 1": edited(lambda d: d.update(steps=1)),

@@ -98,10 +98,11 @@ def _read(
 def _first_batches(inputs: Any, steps: int, copy: Callable[[Any], Any]) -> list[Any]:
     is_one_array = hasattr(inputs, "__array_interface__")
     if not isinstance(inputs, Iterable) or isinstance(inputs, str | bytes) or is_one_array:
+        advice = " If it is one batch, pass (array,)." if is_one_array else ""
         raise TypeError(
             "inputs must be a batch (a tensor, or a tuple, mapping or dataclass of tensors, arrays "
             f"and lists), a list or DataLoader of batches, or f(step, rank); got "
-            f"{type(inputs).__name__}." + " If it is one batch, pass (array,)." * is_one_array
+            f"{type(inputs).__name__}.{advice}"
         )
     bare = isinstance(inputs, list) and all(isinstance(item, Tensor) for item in inputs)
     if bare and len({(item.dtype, item.dim()) for item in inputs}) > 1:

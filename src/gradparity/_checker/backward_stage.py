@@ -281,7 +281,9 @@ def _best_attempt(
             best = tried
     assert best is not None
     # The ranks have failed. A reading that gives their loss says best what else they got wrong.
-    for tried in map(attempt, () if best.has_right_loss else further):
+    if best.has_right_loss:
+        return best
+    for tried in map(attempt, further):
         if tried.has_right_loss and tried.failed_grads:
             return tried
     return best

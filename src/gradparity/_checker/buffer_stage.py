@@ -211,7 +211,7 @@ class _Buffers:
         try:
             probe = replace(start, buffers=moved)
             second = replayer.run([probe], replay.arithmetic, backward=False).ends[0].loss
-        except Exception:  # so the model reads them
+        except (RuntimeError, ValueError, IndexError, AssertionError):  # so the model reads them
             return True
         return not math.isclose(first, second, rel_tol=first_bound(torch.float32))
 

@@ -81,7 +81,7 @@ def best_reading(passes: Passes, data: Data, actual: Gathered | None) -> Tried:
         return _despite_the_rows(passes, data.fault, actual)
     try:
         tried = _call_by_call(passes, data, actual)
-    except HealthCheckError:
+    except (HealthCheckError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # The plain model cannot take a part of a sequence, for one.
         reason = str(error).partition("\n")[0] or "its arguments cannot be sent"

@@ -149,7 +149,7 @@ class FailedPass:
         return sorted(comparable(self.actual, few)) if self.actual is not None else []
 
     def _may_be_reduced_in(self, dtype: torch.dtype) -> bool:
-        """Asked of the sample, which spares a pass for each dtype that does not fit."""
+        """Asked of the sample, which spares a failure up to four passes."""
         if self.actual is None or not self._own_samples or self.replay.reading.is_joined:
             return True
         mean, ranks = Mean(len(self._own_samples), dtype), self.actual.tensors()

@@ -133,7 +133,8 @@ def with_quantized_state_explained(
         if any(summary.is_quantized != expected for summary in ranks):
             side = "in the reference" if expected else "on the ranks"
             how = f"its optimizer state is quantized {side} only"
-            how += ", as when a shard is too small or no multiple of the block size" * expected
+            if expected:
+                how += ", as when a shard is too small or no multiple of the block size"
         elif expected and any(summary.cuts_blocks for summary in ranks):
             how = "its optimizer state is quantized in other blocks, since the shards cut its rows"
         else:

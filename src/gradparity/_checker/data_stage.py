@@ -224,7 +224,9 @@ def _fault(
     ).duplication():
         return fault("duplicated_data", detail)
     if not is_partial and (detail := rows.other_size()):
-        return fault("other_data", detail)
+        failure = fault("other_data", detail)
+        failure.subjects = {"batch size"}
+        return failure
     if has_left_own_rows and not (own.drew_in_loop and handed.has_batches):
         detail = rows.difference()
         if (earlier := history.first_with(rows)) not in (None, step):

@@ -147,8 +147,6 @@ class SplitQuestion:
         if self.replay.step > 0 and self._has_same_loss(whole):
             return 0.0
         joined = self._run(whole)
-        if joined is not None and self._agrees_despite_tf32(joined):
-            return 0.0
         found = None if joined is None else self._gap(joined, self._split)
         reference = self.replay.check.reference
         assert isinstance(reference, BuiltReference)
@@ -230,14 +228,8 @@ class SplitQuestion:
         return self._run(joined_readings(starts[0], join)[0].starts, backward=False) is not None
 
     def _has_same_loss(self, whole: Sequence[Start]) -> bool:
-        joined = self._loss(whole)
-
-        def is_same(apart: float) -> bool:
-            return math.isclose(apart, joined, rel_tol=first_bound(torch.float32) / 4)
-
-        if self._is_reusable_but_for_tf32 and is_same(_mean_loss(self.per_rank)):
-            return True
-        return not self._is_reusable and is_same(self._loss(self._frozen or ()))
+        apart = _mean_loss(self.per_rank) if self._is_reusable else self._loss(self._frozen or ())
+        return math.isclose(apart, self._loss(whole), rel_tol=first_bound(torch.float32) / 4)
 
     def _loss(self, starts: Sequence[Start]) -> float:
         """NaN if it cannot be had."""
@@ -246,12 +238,6 @@ class SplitQuestion:
         with saved_tensors_hooks(lambda tensor: None, _refuse_backward):
             done = self._run(starts, backward=False, arithmetic=arithmetic)
         return math.nan if done is None else _mean_loss(done)
-
-    def _agrees_despite_tf32(self, joined: Pass) -> bool:
-        """A model without convolutions uses none by default, and this spares it a pass."""
-        if self._is_reusable or not self._is_reusable_but_for_tf32:
-            return False
-        return gap(joined.grads, self.per_rank.grads) <= _LEAST_GAP
 
     def _gap(self, other: Pass, base: Pass | None) -> float | None:
         if base is None or not math.isfinite(other.ends[0].loss):
@@ -284,13 +270,8 @@ class SplitQuestion:
     @property
     def _is_reusable(self) -> bool:
         """Whether the replay of each rank's batch is the split side of the question."""
-        return self._is_reusable_but_for_tf32 and self._arithmetic == self.replay.arithmetic
-
-    @property
-    def _is_reusable_but_for_tf32(self) -> bool:
-        own = self.replay.arithmetic
         is_frozen = not self.per_rank.drew_numbers and not self._has_batch_norm
-        is_same = replace(self._arithmetic, tf32=own.tf32) == own and self.other_replayer is None
+        is_same = self._arithmetic == self.replay.arithmetic and self.other_replayer is None
         return is_frozen and is_same and self._grad_scale == self.replay.rank_starts[0].grad_scale
 
     @cached_property

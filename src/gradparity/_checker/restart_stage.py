@@ -101,18 +101,19 @@ def _explained(finding: Finding, is_weight: bool, same_as: int | None) -> Findin
     return replace(finding, cause="not_restored", factor=None, detail=detail)
 
 
-def after_restart(findings: Sequence[Finding]) -> list[Finding]:
+def after_restart(failure: Mismatch) -> list[Finding]:
     """Says what a failure in a later stage means, given that all was well before the restart."""
-
-    def explained(finding: Finding) -> Finding:
+    if "batch size" in failure.subjects:  # That follows from another number of ranks.
+        return failure.findings
+    findings = []
+    for finding in failure.findings:
         lost = _LOST.get(finding.stage) or _LOST.get(finding.cause)
-        if lost is None and finding.stage == "update" and "lr is" in finding.detail:
+        if lost is None and "lr" in failure.subjects:
             lost = "the schedule"
-        if lost is None or finding.detail.startswith("an update has"):
-            return finding
-        return replace(finding, detail=f"{lost} was lost in the restart: {finding.detail}")
-
-    return list(map(explained, findings))
+        if lost is not None:
+            finding = replace(finding, detail=f"{lost} was lost in the restart: {finding.detail}")
+        findings.append(finding)
+    return findings
 
 
 def remark_on_random_state(

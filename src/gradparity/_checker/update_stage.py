@@ -150,13 +150,9 @@ class UpdateCheck:
             for r in range(len(update.views))
             if not has_drift or self.layout.model_rank(r) == model_rank
         ]
-        differences = [
-            (rank, name, difference)
-            for rank in ([] if update.skipped else ranks)
-            for name, own in update.views[rank].settings.items()
-            if name in stepped and name in self._comparable
-            for difference in settings_differences(own, settings[name])
-        ]
+        differences: Differences = []
+        if not update.skipped:
+            differences = _other_settings(update, ranks, settings, stepped & self._comparable)
         # The copy is as large as the model twice over, so it is made only if it can be of use.
         is_same_code = self._is_same_code(update, settings)
         is_noisy = not (update.saw_grads and stepper.is_well_conditioned())
@@ -221,7 +217,8 @@ class UpdateCheck:
         by_name = {finding.name: finding for finding in findings}
         try:
             self.card.fail(Mismatch([by_name[r.name] for r in results if r.name in by_name]))
-        except Mismatch:
+        except Mismatch as failure:
+            failure.subjects = {each.key for _, _, each in differences if each.is_setting}
             self._score_failure(update.step, results, by_name)
             raise
         return results
@@ -362,6 +359,18 @@ class _Again:
             plain.load_params(self.update.written)
             self.saved.restore()
             yield
+
+
+def _other_settings(
+    update: Update, ranks: Sequence[int], expected: Mapping[str, Settings], names: Container[str]
+) -> Differences:
+    differences: Differences = []
+    for rank in ranks:
+        for name, actual in update.views[rank].settings.items():
+            if name in names:
+                found = settings_differences(actual, expected[name])
+                differences += [(rank, name, difference) for difference in found]
+    return differences
 
 
 def _skipped_in_part(stepper: ReferenceModel, update: Update) -> Update:

@@ -144,8 +144,11 @@ def lower_precision(
     # A few speak for all, and each would cost a sketch for every precision that is tried.
     few = islice((f for f in candidates if f.expected.numel() >= 2 * FEW_ELEMENTS), _SAMPLE)
     sample = [(f.result.name, sketch(f.actual, f.expected), f.expected) for f in few]
-    best, explained = SAME_ROUNDING, {}
-    for description, result in evidence.lower_precisions() if sample else ():
+    if not sample:
+        return {}
+    best = SAME_ROUNDING
+    explained = {}
+    for description, result in evidence.lower_precisions():
         fits = [likeness(error, sketch(result[n], own)) for n, error, own in sample if n in result]
         if fits and (fit := statistics.median(fits)) > best:
             best = fit

@@ -113,16 +113,13 @@ class Follower(Watcher):
     def enter_call(self, call: Call, module: nn.Module, arguments: Arguments, function: Any) -> Any:
         as_read = replace(call, inputs=dict(call.inputs))
         link = self._link(call)
+        theirs = _other_inputs(call, link) if link is not None else {}
+        is_handed = not all(is_same_input(call.inputs[place], theirs[place]) for place in theirs)
+        call.inputs.update(theirs)
         handed = {}
-        is_handed = False
-        for place, tensor in call.batch().items() if link is not None else ():
-            assert link is not None
-            theirs = link.join(tensor, lambda source: source.call.inputs.get(place))  # noqa: B023
-            if theirs is not None and not torch.equal(theirs, tensor):
-                is_handed |= not is_same_input(tensor, theirs)
-                call.inputs[place] = theirs
-                handed[place] = arguments.tensors[place].clone()
-                plain_data(handed[place]).copy_(theirs)
+        for place, values in theirs.items():
+            handed[place] = arguments.tensors[place].clone()
+            plain_data(handed[place]).copy_(values)
         self._own[call.number] = OwnCall(
             call=call,
             as_read=as_read,
@@ -294,7 +291,9 @@ class Follower(Watcher):
 
     def _compare_constants(self, by_rank: Sequence[Mapping[str, Tensor]]) -> None:
         for name, own in self.models.constants().items():
-            for rank, constants in enumerate(by_rank if name not in self._constants else ()):
+            if name in self._constants:
+                continue
+            for rank, constants in enumerate(by_rank):
                 if name in constants and constants[name].shape == own.shape:
                     self._compare_first_value(name, own, constants[name], (rank,))
             self._constants.add(name)
@@ -350,9 +349,21 @@ class Follower(Watcher):
         # The scaler decides by its flags if it has unscaled already, and else by the gradients.
         for flag in compat.overflow_flags(self.gradients.scaler, optimizer) or ():
             flag.fill_(skipped)
-        for slot in slots.values() if skipped else ():
+        if not skipped:
+            return
+        for slot in slots.values():
             if (grad := slot.grad().data) is not None:
                 grad.fill_(torch.inf)
+
+
+def _other_inputs(call: Call, link: Link) -> dict[str, Tensor]:
+    """The ranks' inputs, joined, where they are not those of this call."""
+    found = {}
+    for place, tensor in call.batch().items():
+        theirs = link.join(tensor, lambda source: source.call.inputs.get(place))  # noqa: B023
+        if theirs is not None and not torch.equal(theirs, tensor):
+            found[place] = theirs
+    return found
 
 
 def _as_gradient_of(param: Any, grad: Tensor, scale: float) -> Tensor:

@@ -91,12 +91,12 @@ class Gradients:
     def scales(self, slots: Mapping[str, Slot]) -> dict[str, float]:
         """The factor that each gradient carries right now."""
         scale = self.loss_scale()
-        unscaled = {
-            id(param)
-            for optimizer in (self.optimizers() if self.scaler is not None else ())
-            if compat.overflow_flags(self.scaler, optimizer) is not None
-            for param in parameters_of(optimizer)
-        }
+        if self.scaler is None:
+            return dict.fromkeys(slots, scale)
+        unscaled: set[int] = set()
+        for optimizer in self.optimizers():
+            if compat.overflow_flags(self.scaler, optimizer) is not None:
+                unscaled.update(map(id, parameters_of(optimizer)))
         return {
             name: 1.0 if id(slot.trained) in unscaled else scale for name, slot in slots.items()
         }

@@ -337,9 +337,10 @@ class DrawHandover:
             turn = turns[0]
             if not turn.taken:
                 ids = {draw.id for draw in turn.draws}
-                self.handed.shared += [line] if len(ids) < len(turn.draws) else []
-                is_repeated = not self._seen.isdisjoint(ids) and own.id not in self._own_seen
-                self.handed.repeated += [line] if is_repeated else []
+                if len(ids) < len(turn.draws):
+                    self.handed.shared.append(line)
+                if not self._seen.isdisjoint(ids) and own.id not in self._own_seen:
+                    self.handed.repeated.append(line)
                 self.handed.has_joined_draws |= len(turn.draws) > 1
                 self._seen |= ids
             columns = zip(*([draw.values, *draw.given] for draw in turn.draws), strict=True)

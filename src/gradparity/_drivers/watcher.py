@@ -196,9 +196,10 @@ class Watcher(ABC):
         arguments = Arguments.of(args, kwargs)
         call = self._new_call(name, module, arguments)
         changed = self.enter_call(call, module, arguments, function)
-        for place in call.differentiable if call.is_model else ():
-            tensor = changed.get(place, arguments.tensors[place])
-            changed[place] = watched_input(call, place, tensor, self._on_gradient)
+        if call.is_model:
+            for place in call.differentiable:
+                tensor = changed.get(place, arguments.tensors[place])
+                changed[place] = watched_input(call, place, tensor, self._on_gradient)
         self.window.calls[call.number] = call
         by_id = {id(arguments.tensors[place]): tensor for place, tensor in changed.items()}
         return (call, *with_tensors(args, kwargs, by_id))

@@ -6,6 +6,7 @@ Native code raises no audit event, so the writers of checkpoints are wrapped one
 from __future__ import annotations
 
 import errno
+import fcntl
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -85,8 +86,6 @@ def _absolute(name: Any, folder: int | None = None) -> str:
 
 def _path_of(descriptor: int) -> str:
     if sys.platform == "darwin":
-        import fcntl
-
         return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
     return f"/proc/self/fd/{descriptor}"
 

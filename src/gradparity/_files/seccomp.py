@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import fcntl
 import os
 import platform
 import struct
@@ -17,9 +18,6 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from gradparity._files.access import Access, Action, opening
-
-if sys.platform != "win32":
-    import fcntl
 
 
 class _Path(NamedTuple):

@@ -6,16 +6,13 @@ Every choice of a GPU is made here, from plain numbers, before the process touch
 from __future__ import annotations
 
 import os
-import re
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 from typing import Literal
 from unittest import SkipTest
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -126,9 +123,9 @@ class Placement:
             "GROUP_RANK": "0",
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(port),
+            "GLOO_SOCKET_IFNAME": _LOOPBACK,
+            "NCCL_SOCKET_IFNAME": _LOOPBACK,
         }
-        if sys.platform != "win32":
-            variables |= {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
         if self.gpus:
             # NCCL's monitoring service listens on a fixed port, for which two checks would vie.
             variables["NCCL_RAS_ENABLE"] = "0"
@@ -204,7 +201,7 @@ def require_room(model: nn.Module, device: torch.device) -> None:
     needs["cpu"] = needs.get("cpu", 0) + state
     for kind, needed in needs.items():
         total = torch.cuda.mem_get_info(device)[1] if kind == "cuda" else _host_memory()
-        if total is not None and needed > total:
+        if needed > total:
             raise ValueError(
                 f"A model of {sum(p.numel() for p in params):,} parameters does not fit: the ranks "
                 f"and the reference need at least {needed / 2**30:.1f} GiB of {kind.upper()} "
@@ -220,28 +217,5 @@ def _ranks_share(device: torch.device) -> float:
     return 1 / (default_world_size() or 1)
 
 
-@cache
-def _host_memory(root: Path = Path("/")) -> int | None:
-    """With swap, and within the limit of a container or job. `None` where the system is silent."""
-    limits = []
-    with suppress(OSError):
-        meminfo = (root / "proc/meminfo").read_text()
-        sizes = re.findall(r"(?:MemTotal|SwapTotal): +(\d+) kB", meminfo)
-        limits.append(1024 * sum(map(int, sizes)))
-    for file in _cgroup_limit_files(root):
-        with suppress(OSError, ValueError):  # "max" stands for no limit
-            limits.append(int(file.read_text()))
-    return min(filter(None, limits), default=None)
-
-
-def _cgroup_limit_files(root: Path) -> Iterator[Path]:
-    """Of this process's cgroup and all above it, since Slurm sets the limit half-way up."""
-    groups = {"": "/", "memory": "/"}  # Version 2 names no controller.
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            groups.update(dict.fromkeys(controllers.split(","), path))
-    for controller, file in (("", "memory.max"), ("memory", "memory.limit_in_bytes")):
-        group = Path(groups[controller].lstrip("/"))
-        for folder in (group, *group.parents):
-            yield root / "sys/fs/cgroup" / controller / folder / file
+def _host_memory() -> int:
+    return int(psutil.virtual_memory().total + psutil.swap_memory().total)

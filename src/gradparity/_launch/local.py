@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import copy
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -264,5 +263,4 @@ _kept = _Kept()
 _disowned: list[object] = []  # Freeing them would remove their folders.
 stop_kept_ranks = _kept.stop
 atexit.register(stop_kept_ranks)
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_kept.disown)
+os.register_at_fork(after_in_child=_kept.disown)

@@ -392,8 +392,8 @@ class ModuleAdopter:
         not. A fork tells them apart: it imports the module again, with the caller's variables.
         """
         plain = [path for path, value in changed.items() if _is_data(value, stateful=False)]
-        if not plain or not hasattr(os, "fork"):
-            return dict.fromkeys(plain, False)
+        if not plain:
+            return {}
         ours, theirs = os.pipe()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # of a fork beside threads

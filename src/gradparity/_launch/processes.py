@@ -175,10 +175,7 @@ def adopt_orphans() -> None:
 
 def kill_group(pid: int) -> None:
     with suppress(ProcessLookupError, PermissionError):
-        if sys.platform == "win32":
-            os.kill(pid, signal.SIGTERM)
-        else:
-            os.killpg(pid, signal.SIGKILL)
+        os.killpg(pid, signal.SIGKILL)
 
 
 def kill_family(pid: int) -> None:
@@ -207,20 +204,16 @@ class FreshProcess:
     @classmethod
     def start(cls, environment: Mapping[str, str], paths: list[str], ends: Ends) -> FreshProcess:
         process = subprocess.Popen(
-            python_command(__name__, run_fresh.__name__, paths),
+            python_command(__name__, run_fresh.__name__, ends.channel.fileno(), paths),
             stdin=subprocess.PIPE,
             stdout=ends.stdout,
             stderr=ends.stderr,
             env=environment,
-            pass_fds=() if sys.platform == "win32" else (ends.channel.fileno(),),
+            pass_fds=(ends.channel.fileno(),),
             start_new_session=True,
             bufsize=0,
         )
         assert process.stdin is not None
-        if sys.platform == "win32":
-            process.stdin.write(pickle.dumps(ends.channel.share(process.pid)))
-        else:
-            process.stdin.write(pickle.dumps(ends.channel.fileno()))
         return cls(process, process.stdin)
 
     def fate(self) -> str | None:
@@ -233,8 +226,7 @@ class FreshProcess:
         return describe_exit(code, cpu_limit)
 
     def request_stack(self) -> None:
-        if sys.platform != "win32":
-            self._process.send_signal(signal.SIGUSR2)
+        self._process.send_signal(signal.SIGUSR2)
 
     def kill(self) -> None:
         if not self._killed:
@@ -246,25 +238,21 @@ class FreshProcess:
             self._process.wait(PATIENCE)
 
 
-def run_fresh(paths: list[str]) -> None:
+def run_fresh(descriptor: int, paths: list[str]) -> None:
     """The entry point of a `FreshProcess`."""
-    handle = pickle.load(sys.stdin.buffer)
     lifeline = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     # Not a daemon: if the caller dies, the rank may notice first, and this must still clean up.
     threading.Thread(target=_die_with_caller, args=(lifeline, paths)).start()
     try:
-        run_rank(handle)
+        run_rank(descriptor)
     except BaseException:
         traceback.print_exc()
         os._exit(1)
 
 
-def run_rank(handle: int | bytes) -> None:
-    if sys.platform == "win32":
-        channel = socket.fromshare(handle)
-    else:
-        channel = socket.socket(fileno=int(handle))
+def run_rank(descriptor: int) -> None:
+    channel = socket.socket(fileno=descriptor)
     channel.set_inheritable(False)
     channel.setblocking(True)
     import_module(CHILD_MODULE).serve(channel)

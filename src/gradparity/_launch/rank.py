@@ -200,8 +200,7 @@ def _prepare_process(spec: RankSpec) -> None:
     # faulthandler holds the file, and so closes that of an earlier program.
     stacks = spec.folders.stack_file(spec.rank).open("wb", buffering=0)
     faulthandler.enable(stacks)
-    if sys.platform != "win32":
-        faulthandler.register(signal.SIGUSR2, stacks)
+    faulthandler.register(signal.SIGUSR2, stacks)
     spec.surroundings.adopt(spec.variables)
     adopt_orphans()
     # Before any module of the user's is imported, and before any thread starts.

@@ -209,11 +209,14 @@ class FoundReference(ReferenceModel):
 
     def _clip(self, clipping: Clipping) -> None:
         params: list[Tensor] = [self.plain.params[name] for name in clipping.names]
+        if clipping.scale == 1:
+            clipping.clip(params)
+            return
         grads = [param.grad for param in params if param.grad is not None]
-        for grad in grads if clipping.scale != 1 else ():
+        for grad in grads:
             grad.mul_(clipping.scale)
         clipping.clip(params)
-        for grad in grads if clipping.scale != 1 else ():
+        for grad in grads:
             grad.div_(clipping.scale)
 
     def _twin(self) -> Any:

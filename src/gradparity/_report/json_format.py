@@ -1,24 +1,18 @@
-"""The JSON form of a report. Reading checks every value, and says where a bad one is.
+"""The JSON form of a report: its fields, and those of its records, under their own names.
 
-The keys below are a promise to files that already exist, and are therefore spelt out rather than
-taken from the dataclasses. To add a key or change its meaning, raise `VERSION` and add a migration.
+Those names are therefore a promise to files that exist. To add a field or change its meaning, raise
+`VERSION` and add a migration.
 """
 
-from __future__ import annotations
-
+import dataclasses
 import json
 import math
 import re
-import reprlib
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from gradparity._findings import Comparison, Exemption, Finding, Origin, Sharpness
-from gradparity._record.events import CollectiveEvent, MemoryEvent, ShardingEvent
 from gradparity._wording import name_dtype
 
 if TYPE_CHECKING:
@@ -27,187 +21,25 @@ if TYPE_CHECKING:
 FORMAT = "gradparity-report"
 VERSION = 2
 
-_NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 
-
-@dataclass(frozen=True)
-class _Codec:
-    """`read(value, place)` raises `ValueError`, in which `place` names the value."""
-
-    write: Callable[[Any], Any]
-    read: Callable[[Any, str], Any]
-
-
-def _require(holds: bool, value: object, place: str, expected: str) -> None:
-    if not holds:
-        raise ValueError(f"{place} must be {expected}, but is {reprlib.repr(value)}")
-
-
-def _plain(kind: type, expected: str, accepts: Callable[[Any], object] = lambda _: True) -> _Codec:
-    def read(value: Any, place: str) -> Any:
-        _require(type(value) is kind and bool(accepts(value)), value, place, expected)
-        return value
-
-    return _Codec(kind, read)
-
-
-def _write_number(value: float) -> float | str:
-    if math.isfinite(value):
-        return float(value)
-    return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
-
-
-def _read_number(value: Any, place: str) -> float:
-    if isinstance(value, str) and value in _NOT_FINITE:
-        return _NOT_FINITE[value]
-    # Tools that rewrite JSON turn 1.0 into 1.
-    is_number = type(value) is float or (type(value) is int and value.bit_length() < 1024)
-    _require(is_number, value, place, "a number")
-    return float(value)
-
-
-def _read_dtype(value: Any, place: str) -> Any:
-    dtype = vars(torch).get(value) if isinstance(value, str) else None
-    _require(isinstance(dtype, torch.dtype), value, place, f"a dtype of torch {torch.__version__}")
-    return dtype
-
-
-_TEXT = _plain(str, "a string")
-_FLAG = _plain(bool, "true or false")
-_INTEGER = _plain(int, "a whole number", lambda value: abs(value) < 2**63)
-_COUNT = _plain(int, "a whole number, 0 or more", lambda value: 0 <= value < 2**63)
-_NUMBER = _Codec(_write_number, _read_number)
-_DTYPE = _Codec(name_dtype, _read_dtype)
-
-
-def _matching(pattern: str, expected: str) -> _Codec:
-    return _plain(str, expected, re.compile(pattern).fullmatch)
-
-
-def _optional(codec: _Codec) -> _Codec:
-    return _Codec(
-        lambda value: None if value is None else codec.write(value),
-        lambda value, place: None if value is None else codec.read(value, place),
-    )
-
-
-def _sequence(codec: _Codec, build: Callable[[Iterable[Any]], Any] = list) -> _Codec:
-    def read(value: Any, place: str) -> Any:
-        _require(isinstance(value, list), value, place, "a list")
-        return build(codec.read(item, f"{place}[{index}]") for index, item in enumerate(value))
-
-    return _Codec(lambda items: [codec.write(item) for item in items], read)
-
-
-def _mapping(codec: _Codec) -> _Codec:
-    def read(value: Any, place: str) -> Any:
-        _require(isinstance(value, dict), value, place, "an object")
-        return {key: codec.read(item, f"{place}.{key}") for key, item in value.items()}
-
-    return _Codec(lambda items: {key: codec.write(item) for key, item in items.items()}, read)
-
-
-def _record(build: Callable[..., Any], /, **fields: _Codec) -> _Codec:
-    """An object that has all of `fields`. Other keys are ignored, so a release may add some."""
-
-    def write(value: Any) -> dict[str, Any]:
-        return {key: codec.write(getattr(value, key)) for key, codec in fields.items()}
-
-    def read(value: Any, place: str) -> Any:
-        _require(isinstance(value, dict), value, place, "an object")
-        if missing := [key for key in fields if key not in value]:
-            raise ValueError(f"{place} has no {missing[0]!r}")
-        return build(**{key: c.read(value[key], f"{place}.{key}") for key, c in fields.items()})
-
-    return _Codec(write, read)
-
-
-_RANKS = _sequence(_COUNT, tuple)
-_FINDING = _record(
-    Finding,
-    stage=_TEXT,
-    step=_COUNT,
-    name=_TEXT,
-    ranks=_RANKS,
-    error=_NUMBER,
-    tolerance=_NUMBER,
-    cause=_TEXT,
-    factor=_optional(_NUMBER),
-    detail=_TEXT,
-)
-_COMPARISON = _record(
-    Comparison,
-    step=_COUNT,
-    stage=_TEXT,
-    name=_TEXT,
-    digest=_matching("([0-9a-f]{32})?", "32 hexadecimal digits, or empty"),
-    error=_NUMBER,
-    tolerance=_NUMBER,
-    resolution=_optional(_NUMBER),
-)
-_EXEMPTION = _record(
-    Exemption,
-    kind=_TEXT,
-    stage=_TEXT,
-    steps=_sequence(_COUNT, tuple),
-    names=_sequence(_TEXT, tuple),
-    evidence=_TEXT,
-)
-_SHARDING = _record(
-    ShardingEvent,
-    kind=_matching("unshard|reshard", '"unshard" or "reshard"'),
-    module=_TEXT,
-    params=_sequence(_TEXT, tuple),
-    phase=_TEXT,
-    prefetch=_FLAG,
-    step=_optional(_COUNT),
-    index=_COUNT,
-)
-_COLLECTIVE = _record(
-    CollectiveEvent,
-    kind=_TEXT,
-    dtype=_optional(_DTYPE),
-    in_bytes=_COUNT,
-    out_bytes=_COUNT,
-    ranks=_RANKS,
-    op=_optional(_TEXT),
-    phase=_TEXT,
-    module=_optional(_TEXT),
-    peer=_optional(_INTEGER),
-    step=_optional(_COUNT),
-    index=_COUNT,
-    waited_at=_optional(_COUNT),
-    source=_TEXT,
-)
-_MEMORY = _record(
-    MemoryEvent, phase=_TEXT, peak_bytes=_INTEGER, live_bytes=_INTEGER, step=_optional(_COUNT)
-)
-_REPORT = _record(
-    dict,
-    environment=_mapping(_TEXT),
-    mesh=_mapping(_COUNT),
-    steps=_COUNT,
-    inputs=_TEXT,
-    checked=_mapping(_TEXT),
-    caveats=_mapping(_TEXT),
-    exemptions=_sequence(_EXEMPTION),
-    findings=_sequence(_FINDING),
-    origin=_optional(_record(Origin, module=_optional(_TEXT), detail=_TEXT)),
-    sharpness=_optional(_record(Sharpness, best=_NUMBER, worst=_NUMBER, bluntest=_TEXT)),
-    notes=_sequence(_TEXT),
-    losses=_sequence(_NUMBER),
-    reference_losses=_sequence(_NUMBER),
-    comparisons=_sequence(_COMPARISON),
-    sharding=_sequence(_sequence(_SHARDING)),
-    collectives=_sequence(_sequence(_COLLECTIVE)),
-    memory=_sequence(_sequence(_MEMORY)),
-)
-
-
-def as_json(report: Report) -> str:
-    document = {"format": FORMAT, "version": VERSION, **_REPORT.write(report)}
+def as_json(report: "Report") -> str:
+    document = {"format": FORMAT, "version": VERSION, **_as_plain(report)}
     lines = (f" {json.dumps(key)}: {_by_line(value, ' ')}" for key, value in document.items())
     return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+def _as_plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {key: _as_plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_plain(item) for item in value]
+    if isinstance(value, torch.dtype):
+        return name_dtype(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)  # As a string, since strict JSON has no NaN or Infinity.
+    return value
 
 
 def _by_line(value: object, indent: str) -> str:
@@ -218,8 +50,10 @@ def _by_line(value: object, indent: str) -> str:
     return "[\n" + ",\n".join(lines) + f"\n{indent}]"
 
 
-def read_fields(content: bytes, source: str) -> dict[str, Any]:
-    """The fields of the `Report` in `content`, which is called `source` in errors."""
+def read_report(kind: type["Report"], content: bytes, source: str) -> "Report":
+    """`source` names the file in errors."""
+    import msgspec  # Only here, so that a check does not wait for it.
+
     document = _parse(content, source)
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(
@@ -237,21 +71,24 @@ def read_fields(content: bytes, source: str) -> dict[str, Any]:
             raise ValueError(f"its format version must be 1 or more, but is {version!r:.40}")
         for older in range(version, VERSION):
             document = _MIGRATIONS[older](document)
-        fields: dict[str, Any] = _REPORT.read(document, "report")
-        _require_consistent(fields)
-    except ValueError as error:
+        # Not strict, which lets it read "NaN", and the 1 that other tools make of 1.0.
+        report = msgspec.convert(document, kind, strict=False, dec_hook=_read_dtype)
+        _require_consistent(report)
+    except (ValueError, msgspec.ValidationError) as error:
         raise _damaged(source, str(error)) from None
-    return fields
+    return report
+
+
+def _read_dtype(kind: type, name: object) -> torch.dtype:
+    dtype = vars(torch).get(str(name))
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"{name!r:.40} is no dtype of torch {torch.__version__}")
+    return dtype
 
 
 def _from_version_1(document: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 recorded no caveats, exemptions or resolutions, nor what was checked."""
-    migrated: dict[str, Any] = document | {"caveats": {}, "exemptions": [], "checked": {}}
-    if isinstance(found := document.get("comparisons"), list):
-        migrated["comparisons"] = [
-            each | {"resolution": None} if isinstance(each, dict) else each for each in found
-        ]
-    return migrated
+    """Version 1 recorded no caveats or exemptions, nor what was checked."""
+    return document | {"caveats": {}, "exemptions": [], "checked": {}}
 
 
 _MIGRATIONS = {1: _from_version_1}
@@ -272,17 +109,20 @@ def _parse(content: bytes, source: str) -> object:
         raise _damaged(source, f"it is cut short, or is not JSON ({error})") from None
 
 
-def _require_consistent(fields: dict[str, Any]) -> None:
-    if len(fields["losses"]) != len(fields["reference_losses"]):
+def _require_consistent(report: "Report") -> None:
+    if len(report.losses) != len(report.reference_losses):
         raise ValueError("losses and reference_losses differ in length")
-    if len({len(fields[probe]) for probe in ("sharding", "collectives", "memory")}) > 1:
+    if not len(report.sharding) == len(report.collectives) == len(report.memory):
         raise ValueError("sharding, collectives and memory differ in their number of ranks")
-    if not fields["findings"] and any(c.error > c.tolerance for c in fields["comparisons"]):
-        raise ValueError("it has an error above its tolerance, but has no findings")
-    places = Counter((c.step, c.stage, c.name) for c in fields["comparisons"])
+    for each in report.comparisons:
+        if each.error > each.tolerance and not report.findings:
+            raise ValueError("it has an error above its tolerance, but has no findings")
+        if not 0 <= each.step < report.steps:
+            raise ValueError(f"it compares step {each.step}, but steps is {report.steps}")
+        if not re.fullmatch("([0-9a-f]{32})?", each.digest):
+            raise ValueError(f"the digest of {each.name!r} must be 32 hexadecimal digits, or empty")
+    places = Counter((each.step, each.stage, each.name) for each in report.comparisons)
     for (step, stage, name), count in places.items():
-        if step >= fields["steps"]:
-            raise ValueError(f"it compares step {step}, but steps is {fields['steps']}")
         if count > 1:
             raise ValueError(f"{name!r} is listed {count} times in {stage!r} of step {step}")
 

@@ -14,14 +14,14 @@ import torch
 import gradparity
 from gradparity._findings import Comparison, Exemption, Finding, Origin, Sharpness
 from gradparity._record.events import CollectiveEvent, MemoryEvent, ShardingEvent
-from gradparity._report.json_format import as_json, read_fields
+from gradparity._report.json_format import as_json, read_report
 from gradparity._report.page import as_fragment, as_page
 from gradparity._report.text import as_text
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Report:
-    """The result of `check_parity`: returned if parity holds, else on `ParityError.report`."""
+    """The result of a check: returned if parity holds, else on `ParityError.report`."""
 
     findings: list[Finding]
     """The tensors of the first stage that fails, in the reference's order."""
@@ -71,7 +71,7 @@ class Report:
         Raises:
             ValueError: The file is damaged, is not a report, or has a newer format.
         """
-        return cls(**read_fields(Path(path).read_bytes(), os.fspath(path)))
+        return read_report(cls, Path(path).read_bytes(), os.fspath(path))
 
     def _repr_html_(self) -> str:
         return as_fragment(self)

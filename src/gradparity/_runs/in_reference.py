@@ -292,7 +292,7 @@ class _Run:
         origin = None
         restart = self.work.restart
         if restart is not None and self.relay.step >= restart.after:
-            failure.findings = after_restart(failure.findings)
+            failure.findings = after_restart(failure)
         elif isinstance(failure, PassMismatch):
             failure.findings, origin = find_origin(failure, self.relay.trace, nullcontext)
         checked = self._describe()

@@ -113,7 +113,7 @@ def _run(work: Work, launcher: Launcher, cleanup: ExitStack) -> Outcome:
     except Mismatch as mismatch:
         failure = mismatch
         if has_restarted:
-            failure.findings = after_restart(failure.findings)
+            failure.findings = after_restart(failure)
         elif isinstance(failure, PassMismatch):
             trace_ranks = partial(_trace_ranks, work, launcher)
             failure.findings, origin = find_origin(failure, trace_ranks, isolated)

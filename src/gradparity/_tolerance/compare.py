@@ -17,10 +17,12 @@ FACTOR_DOMINANCE = 3
 """A factor is the error if it accounts for this many times as much as all else (90% in squares)."""
 FEW_ELEMENTS = 4
 """Below this, some factor fits any error."""
+# So many roundings of one value pass with no noise measured, which most fp32 tensors stay within.
 _FIRST_BOUND_ROUNDINGS = 16
 # The norm of this many errors varies little from run to run, so a smaller margin is safe.
 _MANY_ELEMENTS = 64
 _LEAST_MARGIN = 3
+# A tolerance of this share of a tensor's size still fails one that is doubled or lost.
 _CEILING = 0.75
 
 

@@ -165,16 +165,16 @@ class ValueTolerance:
         coarsest = max(self.coarsest_eps, eps(expected.dtype)) if first else 0.0
         if not elements or same_bits(actual, expected):
             for name, has_values in zip(names, _have_values(expected), strict=True):
-                yield self._as_equal(name, first, coarsest, has_values)
+                yield self._as_equal(name, expected.dtype, coarsest, has_values)
             return
         sketches = cache(partial(sketch_stack, actual, expected))
         smallest = torch.finfo(expected.dtype).tiny * eps(expected.dtype) if first else 0.0
         for index, distance in enumerate(measure_stack(actual, expected)):
             name, error = names[index], distance.error / (distance.size or 1.0)
             if not error and actual.dtype == expected.dtype:
-                yield self._as_equal(name, first, coarsest, bool(distance.size))
+                yield self._as_equal(name, expected.dtype, coarsest, bool(distance.size))
             elif name in self.fixed or math.isinf(error) or is_close(distance, first):
-                equal = self._as_equal(name, first, coarsest, has_values=True)
+                equal = self._as_equal(name, expected.dtype, coarsest, has_values=True)
                 verdict = replace(equal, error=error, allowed=equal.tolerance * distance.size)
                 yield (
                     verdict if distance.size else replace(verdict, sharpness=None, resolution=None)
@@ -191,7 +191,11 @@ class ValueTolerance:
                     subnormal=smallest * math.sqrt(elements),
                 )
 
-    def _as_equal(self, name: str, first: float, coarsest: float, has_values: bool) -> Verdict:
+    def _as_equal(
+        self, name: str, dtype: torch.dtype, coarsest: float, has_values: bool
+    ) -> Verdict:
+        first = first_bound(dtype)
+        unit = min(eps(dtype), eps(torch.float32))
         bound = self.fixed.get(name, first)
         if not has_values:
             return Verdict(0.0, bound)
@@ -201,7 +205,7 @@ class ValueTolerance:
             allowed_slice=bound,
             sharpness=self.fixed.get(name, max(first, coarsest * self.factor_roundings)),
             # An error above the first bound is still held to its noise, up to this much.
-            resolution=self.fixed.get(name, (MARGIN + 1) * _SMOOTH_UNITS * _unit_of(first)),
+            resolution=self.fixed.get(name, (MARGIN + 1) * _SMOOTH_UNITS * unit),
             exemption="own_tolerance" if name in self.fixed else "",
         )
 
@@ -365,11 +369,6 @@ def _against_own_noise(
     worst = (errors / allowed).argmax()
     scale = float(sizes[worst] or wide.typical().sqrt())
     return float(errors[worst]) / scale, float(allowed[worst]) / scale
-
-
-def _unit_of(first: float) -> float:
-    """The epsilon behind a first bound."""
-    return first * eps(torch.float32) / first_bound(torch.float32)
 
 
 def _dust(slices: Slices) -> Tensor:
