@@ -93,10 +93,12 @@ def check_parity(
     check_recipe(recipe)
     if callable(inputs) and not isinstance(inputs, Iterable):
         require_signature("inputs", inputs, "step, rank", remedy=_INPUTS_REMEDY)
-    steps, accumulate = require_count("steps", steps), require_count("accumulate", accumulate)
+    steps = require_count("steps", steps)
+    accumulate = require_count("accumulate", accumulate)
     options = as_instance("options", options, Options)
     reference = as_instance("reference", reference, Reference)
-    precision, probes = as_precision(precision), as_probes(probes)
+    precision = as_precision(precision)
+    probes = as_probes(probes)
     if world_size is None and mesh is None:
         world_size = default_world_size()
     layout = make_layout(world_size, mesh, options.data_axes)
@@ -105,7 +107,9 @@ def check_parity(
     if restart is not None and isinstance(inputs, Iterator):  # It is read for each layout.
         inputs = list(islice(inputs, steps))
 
-    seed, split, move = options.seed, options.split, options.move_inputs
+    seed = options.seed
+    split = options.split
+    move = options.move_inputs
 
     def read_for(layout: Layout) -> Feed:
         own_device = callers_device(kind)

@@ -68,7 +68,8 @@ class Layout:
         return self._position(rank, [axis])
 
     def _position(self, rank: int, along: Sequence[str]) -> int:
-        position, stride = 0, self.world_size
+        position = 0
+        stride = self.world_size
         for axis, size in self.axes.items():
             stride //= size
             if axis in along:

@@ -116,7 +116,8 @@ class _Recorder:
                 report.save(self._folder / f"{stem}{suffix}")
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
-        self._test, self._saved = nodeid, 0
+        self._test = nodeid
+        self._saved = 0
 
     @pytest.hookimpl(hookwrapper=True)  # The newer `wrapper=True` would crash pluggy 1.0.
     def pytest_runtest_makereport(self) -> Generator[None, Any, None]:

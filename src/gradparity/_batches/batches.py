@@ -121,7 +121,8 @@ def same_value(left: Any, right: Any) -> bool:
         if left.layout != right.layout or left.shape != right.shape:
             return False
         if left.layout != torch.strided:
-            ours, theirs = left.to_sparse_coo().coalesce(), right.to_sparse_coo().coalesce()
+            ours = left.to_sparse_coo().coalesce()
+            theirs = right.to_sparse_coo().coalesce()
             return same_batch((ours.indices(), ours.values()), (theirs.indices(), theirs.values()))
     elif is_numpy(left) and is_numpy(right):
         if left.shape != right.shape:

@@ -79,7 +79,8 @@ def _read(
     copy: Callable[[Any], Any],
     on_cpu: bool,
 ) -> Feed:
-    dp_size, accumulate = division.dp_size, division.accumulate
+    dp_size = division.dp_size
+    accumulate = division.accumulate
     how = "split by Options.split" if split else "split along dim 0"
     over = f"{how} over {counted(dp_size, 'data rank')}"
     if isinstance(inputs, Tensor | tuple | Mapping) or is_record(inputs):
@@ -240,7 +241,8 @@ def _join_whole(batches: Sequence[Any], on_cpu: bool) -> StepBatches:
 
 def _join(parts: Sequence[Rows], micro: Sequence[Sequence[Rows]], on_cpu: bool) -> StepBatches:
     by_rank = _rank_batches(parts, micro)
-    joins, obstacle = [], ""
+    joins = []
+    obstacle = ""
     try:
         if len(micro[0]) == 1 and any(map(is_adjacency, parts[0].leaves().values())):
             whole = join_rows(parts, as_graphs=True)

@@ -238,7 +238,9 @@ def is_adjacency(value: Any) -> bool:
 
 
 def _widened(matrices: Sequence[Tensor]) -> list[Tensor]:
-    total, offset, widened = sum(map(len, matrices)), 0, []
+    total = sum(map(len, matrices))
+    offset = 0
+    widened = []
     for matrix in matrices:
         coo = matrix.detach().to_sparse_coo().coalesce()
         indices = coo.indices() + _indices([0, offset])[:, None].to(coo.device)

@@ -244,7 +244,8 @@ def _best_attempt(
     actual: Gathered | None,
 ) -> Attempt:
     """The reading that the ranks match, or else the one that fits best. See [Note: Readings]."""
-    per_rank, batch = question.replay, question.replay.check.plan.reference.batch
+    per_rank = question.replay
+    batch = question.replay.check.plan.reference.batch
 
     def attempt(replay: StepReplay) -> Attempt:
         done = question.per_rank if replay is per_rank else replay.run()
@@ -259,7 +260,8 @@ def _best_attempt(
 
     if batch in ("global", "across_ranks"):
         return attempt(replace(per_rank, reading=forced_reading(per_rank, batch, question)))
-    candidates, further = [], []
+    candidates = []
+    further = []
     if batch == "auto" and question.may_have_other_readings():
         own = distance(per_rank, question.per_rank)
         candidates.append((own, per_rank))
@@ -320,7 +322,9 @@ def _attempt(
 
 
 def _check_loss(attempt: Attempt, losses: Mapping[int, float], actual: Gathered | None) -> None:
-    replay, card, step = attempt.replay, attempt.replay.check.card, attempt.replay.step
+    replay = attempt.replay
+    card = attempt.replay.check.card
+    step = attempt.replay.step
     if card.exempt("unseen_loss", "loss", step, ["loss"], evidence=not losses):
         card.caveat(
             "unseen_loss", "No rank returned a loss, so it was judged through the gradients."
@@ -336,7 +340,9 @@ def _check_loss(attempt: Attempt, losses: Mapping[int, float], actual: Gathered 
 
 def check_grads(attempt: Attempt, actual: Gathered | None) -> Deferred | None:
     """Returns the failure, in place of raising it, if the ranks' own hook may yet mend it."""
-    replay, check, failed = attempt.replay, attempt.replay.check, attempt.failed_grads
+    replay = attempt.replay
+    check = attempt.replay.check
+    failed = attempt.failed_grads
     passed = [result for result in attempt.grads if result.passed]
 
     def failure() -> PassMismatch:
@@ -357,11 +363,14 @@ def check_grads(attempt: Attempt, actual: Gathered | None) -> Deferred | None:
 
 
 def _note_what_widened(replay: StepReplay, results: Sequence[Result]) -> None:
-    card, precision, step = replay.check.card, replay.check.plan.precision, replay.step
+    card = replay.check.card
+    precision = replay.check.plan.precision
+    step = replay.step
     inexact = [r.name for r in results if r.verdict.error > first_bound(torch.float32)]
     is_declared = precision.compute is not None or precision.reduce is not None
     is_low = eps(replay.own_dtype) > eps(torch.float32)
-    dtype, units = replay.arithmetic.param_dtype, replay.arithmetic.units
+    dtype = replay.arithmetic.param_dtype
+    units = replay.arithmetic.units
     casting = [name for name, cast in units.items() if name and dtype is not None and cast == dtype]
     card.exempt("declared_precision", "grad", step, inexact, evidence=is_declared)
     card.exempt(
@@ -373,7 +382,8 @@ def _note_what_widened(replay: StepReplay, results: Sequence[Result]) -> None:
 
 
 def _remark_on_split(question: SplitQuestion, matched: StepReplay) -> None:
-    card, reading = matched.check.card, matched.reading
+    card = matched.check.card
+    reading = matched.reading
     card.readings[reading.description] = None
     if matched.check.plan.reference.batch != "auto":
         return

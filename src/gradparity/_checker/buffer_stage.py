@@ -42,11 +42,14 @@ def check_buffers(
     was_broadcast: bool,
 ) -> None:
     """`repeat_hooks` runs the step's hooks once more, on the buffers that the reference holds."""
-    card, step, by_rank = check.card, events[0].step, [event.buffers for event in events]
+    card = check.card
+    step = events[0].step
+    by_rank = [event.buffers for event in events]
     buffers = _Buffers(check, state, backward, repeat_hooks, check.reference.plain.buffers())
     if not buffers.after_hooks:
         return
-    dp_ranks, everyone = range(check.layout.dp_size), check.gathered(by_rank)
+    dp_ranks = range(check.layout.dp_size)
+    everyone = check.gathered(by_rank)
     own = [check.buffers_of(by_rank, dp_rank) for dp_rank in dp_ranks]
     expected = buffers.expected(own, was_broadcast)
     _keep_first_rank_only(check, buffers, step, everyone, expected)
@@ -139,7 +142,8 @@ class _Buffers:
 
     def expected(self, actual: Sequence[Gathered], was_broadcast: bool) -> list[dict[str, Tensor]]:
         """For each data rank, each buffer by the reading that all ranks are nearest to."""
-        ends, step = self.backward.ends, self.backward.replay.step
+        ends = self.backward.ends
+        step = self.backward.replay.step
         finished = [self._finished(end) for end in ends]
         chosen = [dict(finished[dp_rank % len(ends)]) for dp_rank in range(len(actual))]
         errors = {name: _error(name, actual, chosen) for name in chosen[0]}
@@ -150,7 +154,8 @@ class _Buffers:
             for name in off:
                 error = _error(name, actual, by_rank)
                 if _CLEARLY_NEARER * error < errors[name]:
-                    errors[name], readings[name] = error, (description, by_rank)
+                    errors[name] = error
+                    readings[name] = (description, by_rank)
         for name, (description, by_rank) in readings.items():
             detail = f"it is that of {description}"
             if self.check.card.exempt(
@@ -163,7 +168,8 @@ class _Buffers:
     def _other_readings(
         self, names: Collection[str], was_broadcast: bool
     ) -> Iterator[tuple[str, Sequence[Tensors]]]:
-        backward, count = self.backward, self.check.layout.dp_size
+        backward = self.backward
+        count = self.check.layout.dp_size
         own = [self._finished(end) for end in backward.rank_ends]
         if backward.replay.reading.is_joined:
             mixed = self._of_modules_that_mix_rows(names)
@@ -183,7 +189,8 @@ class _Buffers:
 
     def _of_modules_that_mix_rows(self, names: Collection[str]) -> set[str]:
         """Such as a synchronised norm, which computes something else on one rank's rows alone."""
-        replay, plain = self.backward.replay, self.check.reference.plain
+        replay = self.backward.replay
+        plain = self.check.reference.plain
         outputs = []
         with self._rewound():
             for start in (replay.rank_starts[0], replay.reading.starts[0]):
@@ -196,11 +203,13 @@ class _Buffers:
 
     def change_the_loss(self, names: Collection[str]) -> bool:
         """Gives them very different values, since a small change may flip no discrete choice."""
-        replay, replayer = self.backward.replay, self.check.reference.replayer
+        replay = self.backward.replay
+        replayer = self.check.reference.replayer
         start = replace(
             replay.rank_starts[0], micro_batches=replay.rank_starts[0].micro_batches[:1]
         )
-        generator, moved = torch.Generator().manual_seed(0), dict(start.buffers)
+        generator = torch.Generator().manual_seed(0)
+        moved = dict(start.buffers)
         for name in names:
             if name in moved and moved[name].is_floating_point():
                 noise = torch.rand(moved[name].shape, generator=generator, device="cpu").to(
@@ -219,7 +228,8 @@ class _Buffers:
         def moved_as(ends: Sequence[End]) -> Tensors:
             """What is expected, moved as far as this pass has moved the buffers."""
             index = dp_rank % len(ends)
-            clean, moved = self.backward.ends[index].buffers, ends[index].buffers
+            clean = self.backward.ends[index].buffers
+            moved = ends[index].buffers
             return {
                 name: value + (moved[name] * 1.0 - clean[name] * 1.0)
                 if name in clean and moved[name].shape == clean[name].shape == value.shape
@@ -249,7 +259,8 @@ class _Buffers:
             return self.after_hooks
         if not self.changed_by_hooks:
             return end.buffers
-        reference, plain = self.check.reference, self.check.reference.plain
+        reference = self.check.reference
+        plain = self.check.reference.plain
         with reference.aside(), plain.keeping_grads(), self._rewound():
             plain.load_buffers(end.buffers)
             plain.load_attributes(end.attributes)

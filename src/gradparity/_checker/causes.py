@@ -78,7 +78,9 @@ class FailedPass:
         self, result: Result, mean: Mapping[str, FullTensor], losses: Mapping[int, float]
     ) -> Finding:
         """One number shows little of its cause, but the gradients that follow from it may."""
-        replay, card, allowed = self.replay, self.replay.check.card, result.verdict.allowed
+        replay = self.replay
+        card = self.replay.check.card
+        allowed = result.verdict.allowed
         behind = self.grad_findings()
         factors = [finding.factor for finding in behind if finding.factor is not None]
         evidence = replay.check.evidence(factors=factors, mistakes=self._mistakes)
@@ -115,7 +117,8 @@ class FailedPass:
     def _wrong_ranks(self, losses: Mapping[int, float], allowed: float) -> tuple[int, ...]:
         if self.replay.reading.is_joined:
             return ()
-        ends, dp_rank = self.done.ends, self.replay.check.layout.dp_rank
+        ends = self.done.ends
+        dp_rank = self.replay.check.layout.dp_rank
         return tuple(
             r for r, loss in losses.items() if not abs(loss - ends[dp_rank(r)].loss) <= allowed
         )
@@ -152,7 +155,8 @@ class FailedPass:
         """Asked of the sample, which spares a failure up to four passes."""
         if self.actual is None or not self._own_samples or self.replay.reading.is_joined:
             return True
-        mean, ranks = Mean(len(self._own_samples), dtype), self.actual.tensors()
+        mean = Mean(len(self._own_samples), dtype)
+        ranks = self.actual.tensors()
         for own in self._own_samples.values():
             for name, grad in own.items():
                 mean.add(name, grad.clone())
@@ -208,7 +212,8 @@ class FailedPass:
         if self.actual is None:
             return None
         wrong = {r.name: self.expected[r.name] for r in self.failed[-_FITTED_TENSORS:]}
-        names, ranks = sorted(comparable(self.actual, wrong)), self.actual.tensors()
+        names = sorted(comparable(self.actual, wrong))
+        ranks = self.actual.tensors()
         starts = self.replay.rank_starts
         if sum(wrong[name].numel() for name in names) < _ELEMENTS_PER_WEIGHT * count * len(starts):
             return None
@@ -230,13 +235,16 @@ class FailedPass:
         Equal losses leave only the sums in doubt. That spares the passes in half precision, which
         can take minutes on a CPU.
         """
-        replay, check = self.replay, self.replay.check
+        replay = self.replay
+        check = self.replay.check
         same_loss = self.has_same_forward
         finest = min(eps(param.dtype) for param in check.reference.plain.params.values())
         dtypes = [d for d in (torch.bfloat16, torch.float16, torch.float32) if finest < eps(d)]
-        base, guesses = replay.arithmetic, {}
+        base = replay.arithmetic
+        guesses = {}
         for dtype in dtypes:
-            name, units = name_dtype(dtype), units_for(check, dtype, replay.ranks_compile)
+            name = name_dtype(dtype)
+            units = units_for(check, dtype, replay.ranks_compile)
             guesses[f"a reduction in {name}"] = replace(base, reduce_dtype=dtype)
             if not same_loss:
                 guesses[f"computing in {name}"] = replace(base, param_dtype=dtype, units=units)
@@ -260,7 +268,8 @@ class FailedPass:
                 yield f"adding up micro-batches in {name_dtype(dtype)}", self._accumulated(dtype)
 
     def _accumulated(self, dtype: torch.dtype) -> Tensors:
-        starts, count = self.replay.rank_starts, self.replay.micro_batches
+        starts = self.replay.rank_starts
+        count = self.replay.micro_batches
         mean: dict[str, Tensor] = {}
         for start in starts:
             totals: dict[str, Tensor] = {}
@@ -279,7 +288,8 @@ def _only(index: int, count: int) -> list[float]:
 
 def _describe_fit(weights: Tensor) -> str:
     """Nothing, unless a loop over micro-batches could have these weights."""
-    mean, near = weights.mean(0), _SAME_WEIGHT * float(weights.max())
+    mean = weights.mean(0)
+    near = _SAME_WEIGHT * float(weights.max())
     if weights.min() < -near or (weights.amax(1) - weights.amin(1)).max() <= near:
         return ""
     if (weights - mean).abs().max() <= near:

@@ -49,10 +49,13 @@ class FinalGrads:
 def check_after_backward(
     check: Check, state: State, backward: Backward, events: Sequence[AfterBackwardDone]
 ) -> FinalGrads:
-    reference, step, replay = check.reference, events[0].step, backward.replay
+    reference = check.reference
+    step = events[0].step
+    replay = backward.replay
     has_hook = reference.has_hook("after_backward")
     raw = backward.actual
-    with_gradient, random = backward.with_gradient, events[0].random
+    with_gradient = backward.with_gradient
+    random = events[0].random
 
     def run_hook(grads: Tensors, perturbation: Perturbation | None = None) -> dict[str, Tensor]:
         reference.load_grads(grads, with_gradient)
@@ -98,9 +101,11 @@ def check_after_backward(
         _check_late_reduction(check, backward, actual, own, replays)
         return final(actual=actual, own={}, with_gradient=frozenset(own))
 
-    by_replica, model_ranks = [], check.model_ranks()
+    by_replica = []
+    model_ranks = check.model_ranks()
     for model_rank in model_ranks:
-        before, seen = raw.seen_from(model_rank).tensors(), actual.seen_from(model_rank)
+        before = raw.seen_from(model_rank).tensors()
+        seen = actual.seen_from(model_rank)
         with reference.as_replica(model_rank):
             if len(model_ranks) > 1:
                 reference.plain.load_params(state.params.seen_from(model_rank).tensors())
@@ -130,7 +135,9 @@ def _check_late_reduction(
 ) -> None:
     """Gradients that were wrong after backward must be the plain model's after the hooks."""
     assert backward.deferred is not None and backward.own is not None
-    card, step, expected = check.card, backward.replay.step, with_zeros(check, own, actual)
+    card = check.card
+    step = backward.replay.step
+    expected = with_zeros(check, own, actual)
     has_hook = check.reference.has_hook("after_backward")
     roundings = _FACTOR_ROUNDINGS if has_hook else 1
     rule = ValueTolerance(
@@ -179,13 +186,17 @@ def check_after_step(
     check: Check, params: Gathered, backward: Backward, events: Sequence[AfterStepDone]
 ) -> Gathered:
     """`params` are the ranks' after their update. Returns those after their hook."""
-    reference, plain, step = check.reference, check.reference.plain, events[0].step
+    reference = check.reference
+    plain = check.reference.plain
+    step = events[0].step
     if not reference.has_hook("after_step") and all(event.params is None for event in events):
         return params
     actual = check.gathered((event.params for event in events), otherwise=params)
-    by_replica, model_ranks = [], check.model_ranks()
+    by_replica = []
+    model_ranks = check.model_ranks()
     for model_rank in model_ranks:
-        before, seen = params.seen_from(model_rank).tensors(), actual.seen_from(model_rank)
+        before = params.seen_from(model_rank).tensors()
+        seen = actual.seen_from(model_rank)
         again = partial(_after_step_again, check, step, events[0].random, before)
         with reference.as_replica(model_rank):
             if len(model_ranks) > 1:
@@ -231,7 +242,8 @@ def _after_step_again(
     end: End | None,
     perturbation: Perturbation | None,
 ) -> Tensors:
-    reference, plain = check.reference, check.reference.plain
+    reference = check.reference
+    plain = check.reference.plain
     with reference.aside(), restoring(plain.memory()):
         plain.load_params(before)
         if end is not None:

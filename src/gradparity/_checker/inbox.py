@@ -112,7 +112,8 @@ class Inbox:
 
     def _take(self, kind: type[E]) -> list[E]:
         events: list[E] = self.ranks.gather()
-        step, recorded = events[0].step, [event.recorded for event in events]
+        step = events[0].step
+        recorded = [event.recorded for event in events]
         assert all(type(event) is kind and event.step == step for event in events)
         self.line = events[0].line
         is_last = _is_last(events[0])
@@ -122,7 +123,8 @@ class Inbox:
         return events
 
     def end_turn(self) -> None:
-        turn, self._turn = self._turn, None
+        turn = self._turn
+        self._turn = None
         if turn is not None:
             turn.close()
 

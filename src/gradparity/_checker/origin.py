@@ -63,7 +63,8 @@ def _compare(
         obstacle += ", so look at what is compiled" if replay.ranks_compile else ""
         return findings, _without_ranks(findings, replay, obstacle)
     start = earliest_start(findings, _sides(replay, [own.trace for own in passes]))
-    origin, pattern = start.origin, start.pattern
+    origin = start.origin
+    pattern = start.pattern
     if not start.is_at_param:
         findings = list(map(unless_localized, findings))
     if start.is_in_loss and _differ_on_the_same_data(replay, losses):
@@ -74,8 +75,10 @@ def _compare(
 
 
 def _is_same_fault(replay: StepReplay, losses: Sequence[float]) -> bool:
-    card, again = replay.check.card, sum(losses) / (len(losses) or 1)
-    first, expected = card.losses[-1], card.reference_losses[-1]
+    card = replay.check.card
+    again = sum(losses) / (len(losses) or 1)
+    first = card.losses[-1]
+    expected = card.reference_losses[-1]
     if not math.isfinite(first):
         return not math.isfinite(again)
     return abs(again - first) <= _SAME_FAULT * abs(first - expected)
@@ -98,7 +101,8 @@ def _without_ranks(findings: Sequence[Finding], replay: StepReplay, obstacle: st
 
 def _sides(replay: StepReplay, traces: Sequence[Trace]) -> Iterator[Sides]:
     """One for each data rank, or one for all of them if the reference joins their batches."""
-    check, starts = replay.check, replay.reading.starts
+    check = replay.check
+    starts = replay.reading.starts
     layout = check.layout
     is_cut = (
         layout.world_size > layout.dp_size

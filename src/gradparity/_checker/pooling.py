@@ -44,7 +44,8 @@ def _with_the_ranks_masks(joined: End, by_rank: Sequence[Tensors], start: Tensor
     """The joined batch drew other masks, so it only shows how the ranks' own values combine."""
 
     def nearest(name: str, values: Tensor) -> Tensor:
-        target, options = joined.buffers.get(name), [values.mean(0)]
+        target = joined.buffers.get(name)
+        options = [values.mean(0)]
         if target is None or target.shape != options[0].shape or not target.numel():
             return options[0]
         if name in start and start[name].shape == target.shape:

@@ -198,7 +198,8 @@ class SplitQuestion:
         prints = [self._fingerprint(done) for done in runs if done is not None]
         if len(prints) <= len(parts) or not prints[0].isfinite().all():
             return
-        target, basis = prints[0], torch.stack(prints[1:], 1)
+        target = prints[0]
+        basis = torch.stack(prints[1:], 1)
         counts = basis.isfinite().all(0) & basis.any(0)
         basis = basis.nan_to_num(0.0, 0.0, 0.0) * counts
         shares = torch.linalg.pinv(basis) @ target * counts
@@ -297,7 +298,8 @@ class SplitQuestion:
     def _freeze(self, start: Start, all_modules: bool) -> Start:
         plain = self.replay.check.reference.plain
         # One process has one set of buffers, where BatchNorm gives each rank its own.
-        attributes, buffers = [], dict(self.replay.rank_starts[0].buffers)
+        attributes = []
+        buffers = dict(self.replay.rank_starts[0].buffers)
         for module, own in zip(plain.modules(), start.attributes, strict=True):
             if isinstance(module, nn.RNNBase):  # cuDNN has no backward for it in eval mode
                 own = own | {"dropout": 0.0}
@@ -305,7 +307,8 @@ class SplitQuestion:
                 own = own | {"training": False}
             attributes.append(own)
             if isinstance(module, compat.BatchNorm) and not module.track_running_stats:
-                name, ones = plain.module_names[module], torch.ones(module.num_features)
+                name = plain.module_names[module]
+                ones = torch.ones(module.num_features)
                 buffers[join_names(name, "running_mean")] = 0 * ones
                 buffers[join_names(name, "running_var")] = ones
         return replace(start, attributes=attributes, buffers=buffers, grad_scale=self._grad_scale)
@@ -327,7 +330,8 @@ class SplitQuestion:
     @cached_property
     def _arithmetic(self) -> Arithmetic:
         """As fine as the model allows, so that rounding hides no small imbalance."""
-        own, reference = self.replay.arithmetic, self.replay.check.reference
+        own = self.replay.arithmetic
+        reference = self.replay.check.reference
         fine = Arithmetic(tf32=False if reference.device.type == "cuda" else None)
         is_low = any(eps(p.dtype) > eps(torch.float32) for p in reference.plain.params.values())
         if not is_low and own.param_dtype is None:

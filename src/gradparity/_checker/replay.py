@@ -110,7 +110,8 @@ class StepReplay:
 
     def modelled(self) -> Iterator[Pass]:
         """Passes with a rounding that perturbed weights do not show."""
-        precision, graph = self.check.plan.precision, self.check.reference.replayer.graph
+        precision = self.check.plan.precision
+        graph = self.check.reference.replayer.graph
         if precision.compute is not None or precision.reduce is not None:
             yield self.as_declared()
         if self.repeats_itself is False:
@@ -126,7 +127,8 @@ class StepReplay:
     def as_declared(
         self, starts: Sequence[Start] = (), perturbation: Perturbation | None = None
     ) -> Pass:
-        run, starts = self.check.reference.replayer.run, starts or self.reading.starts
+        run = self.check.reference.replayer.run
+        starts = starts or self.reading.starts
         first, *others = self.declared_arithmetics()
         try:
             return run(starts, first, perturbation)
@@ -137,7 +139,8 @@ class StepReplay:
 
     def declared_arithmetics(self) -> list[Arithmetic]:
         """The ways in which the ranks may compute in the declared precision."""
-        precision, own = self.check.plan.precision, self.arithmetic
+        precision = self.check.plan.precision
+        own = self.arithmetic
         declared = replace(own, reduce_dtype=precision.reduce or own.reduce_dtype)
         if precision.compute is None or self.keeps_dtype:
             return [declared]
@@ -173,7 +176,8 @@ class StepReplay:
     @cached_property
     def runs_other_kernels(self) -> bool:
         """Whether the ranks run other kernels than the reference, and not just on other data."""
-        layout, device = self.check.layout, self.check.reference.device
+        layout = self.check.layout
+        device = self.check.reference.device
         return (
             self.reading.is_joined
             or self.reading.sums_otherwise
@@ -193,7 +197,8 @@ class StepReplay:
 def replay_of(check: Check, state: State, events: Sequence[BackwardDone]) -> StepReplay:
     """The replay of each data rank's own batch, from that rank's state."""
     starts = [_start(check, state, events, dp_rank) for dp_rank in range(check.layout.dp_size)]
-    compiles, own = any(event.is_compiled for event in events), check.reference.arithmetic
+    compiles = any(event.is_compiled for event in events)
+    own = check.reference.arithmetic
     dtypes = [param.dtype for param in check.reference.plain.params.values()]
     dtype = own.param_dtype or max(dtypes, key=eps)
     return StepReplay(

@@ -55,7 +55,8 @@ class Rows:
 
     def duplication(self) -> str:
         """Says so if ranks read the same rows in place of others."""
-        together, wanted = self.together, len(self.reference)
+        together = self.together
+        wanted = len(self.reference)
         twins = [rank for rank, rows in enumerate(self.by_rank) if self.by_rank.count(rows) > 1]
         if twins and len(together) < wanted:
             return (

@@ -122,7 +122,8 @@ def _adopt_own_init(
     """With `own_init`, the ranks' first replica is what the others must equal."""
     if not check.overrides.own_init:
         return
-    ranks, constants = actual.tensors(), _constant_buffers(check, reference, actual, expected)
+    ranks = actual.tensors()
+    constants = _constant_buffers(check, reference, actual, expected)
     chosen = [
         name
         for name, tensor in expected.items()
@@ -254,7 +255,8 @@ def _parameter_differences(
         own = expected.get(alias)
         if own is None:
             continue
-        name, partner = own.first_name, expected.get(have.first_name)
+        name = own.first_name
+        partner = expected.get(have.first_name)
         if (holder := holders.setdefault(name, have.first_name)) != have.first_name:
             yield name, "untied", f"{holder} and {alias} are one parameter in the reference only"
         elif partner is not None and partner.first_name != name:

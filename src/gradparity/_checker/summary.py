@@ -16,7 +16,8 @@ _FEW_OF_THE_PARAMETERS = 0.1
 
 def describe_check(check: Check, recipe: Recipe, events: Sequence[SetupDone]) -> dict[str, str]:
     """What the ranks really have: a framework may fall back to another wrapper unasked."""
-    overrides, plain = check.overrides, check.reference.plain
+    overrides = check.overrides
+    plain = check.reference.plain
     wrappers = sorted({name for event in events for name in event.wrappers})
     sharded = {
         plain.first_names.get(name, name)
@@ -80,7 +81,8 @@ def _has_same_place(shard: Shard | None, other: Shard) -> bool:
 
 
 def note_what_was_not_exercised(check: Check, recipe: Recipe) -> None:
-    card, reference = check.card, check.reference
+    card = check.card
+    reference = check.reference
     trained = [name for name, param in reference.plain.params.items() if param.requires_grad]
     card.note(
         "Not exercised: these parameters never had a gradient other than zero: {}.",
@@ -96,7 +98,8 @@ def note_what_was_not_exercised(check: Check, recipe: Recipe) -> None:
 
 
 def _describe_reference(check: Check) -> str:
-    kind, precision = check.plan.reference, check.plan.precision
+    kind = check.plan.reference
+    precision = check.plan.precision
     parts = [f"wrapped by {_name_of(kind.wrapper)}"] if kind.wrapper else []
     dtypes = {
         "computing in": kind.param_dtype,

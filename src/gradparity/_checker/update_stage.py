@@ -84,7 +84,8 @@ class UpdateCheck:
 
     def check(self, update: Update, model_ranks: Sequence[int] = (0,)) -> None:
         """Steps the reference, which must hold `before`, and leaves it with the ranks' result."""
-        stepper, by_replica = self.stepper, []
+        stepper = self.stepper
+        by_replica = []
         if update.skipped and len(stepper.optimization.optimizers) > 1:
             update = _skipped_in_part(stepper, update)
         settings = stepper.settings()
@@ -135,11 +136,10 @@ class UpdateCheck:
     def _check_replica(
         self, update: Update, settings: Mapping[str, Settings], model_rank: int, has_drift: bool
     ) -> list[Result]:
-        stepper, plain = self.stepper, self.stepper.plain
-        before, after = (
-            update.before.seen_from(model_rank).tensors(),
-            update.after.seen_from(model_rank),
-        )
+        stepper = self.stepper
+        plain = self.stepper.plain
+        before = update.before.seen_from(model_rank).tensors()
+        after = update.after.seen_from(model_rank)
         if has_drift:
             plain.load_params(before)
         plain.load_params(update.written)
@@ -161,7 +161,8 @@ class UpdateCheck:
             for p in plain.params.values()
             if p.requires_grad
         )
-        again, gaps = None, {}
+        again = None
+        gaps = {}
         is_random = False
         is_in_doubt = is_noisy or is_coarse or differences or not is_same_code
         if not update.skipped and is_in_doubt and stepper.can_repeat_update:
@@ -273,7 +274,8 @@ class UpdateCheck:
         That is so if the update is right, and would not be with the ranks' setting.
         """
         right = {result.name for result in results if result.passed}
-        with_theirs, expected = again.with_settings(differences), self.stepper.plain.values()
+        with_theirs = again.with_settings(differences)
+        expected = self.stepper.plain.values()
         rule = UpdateTolerance(again.update.before.tensors(), expected)
         names = [name for name in dict.fromkeys(n for _, n, _ in differences) if name in right]
         verdicts = rule((name, with_theirs[name]) for name in names)
@@ -376,8 +378,10 @@ def _other_settings(
 def _skipped_in_part(stepper: ReferenceModel, update: Update) -> Update:
     """A scaler skips only those optimizers whose own gradients have overflowed."""
     update.load_grads(0, None, 0.0)
-    params, grads = stepper.plain.params, stepper.plain.grads()
-    before, after = update.before.tensors(), update.after.tensors()
+    params = stepper.plain.params
+    grads = stepper.plain.grads()
+    before = update.before.tensors()
+    after = update.after.tensors()
     idle: set[str] = set()
     has_overflowed = False
     for optimizer in stepper.optimization.optimizers:

@@ -150,7 +150,8 @@ def _groupings(parts: Parts, layout: Layout) -> Iterator[list[list[int]]]:
 
 def _of_split(parts: Sequence[Tensor], expected: Tensor, dim: int) -> Match:
     actual = torch.cat(list(parts), dim)
-    own, others = _keys(actual, dim), _keys(expected, dim)
+    own = _keys(actual, dim)
+    others = _keys(expected, dim)
     distance = distance_of(actual.index_select(dim, _nearest(others, own)[1]), expected)
     gaps, places = _nearest(own, others)
     # What is left over from whole copies of the tensor may be padding, and may be anything.

@@ -36,7 +36,8 @@ def diagnose(
         for result in failed:
             if not result.problem and found[result.name].cause in causes:
                 name = result.name
-                full, known = actual.get(name), distances.get(name)
+                full = actual.get(name)
+                known = distances.get(name)
                 failure = make_failure(result, full, expected[name], evidence, known)
                 distances[name] = failure.distance
                 yield failure
@@ -82,7 +83,8 @@ def _unexplained(
     ranks = full.ranks if full else tuple(range(layout.world_size))
     if full and full.replicas:
         ranks = full.replicas[result.replica].ranks or ranks
-    error, tolerance = result.verdict.error, result.verdict.tolerance
+    error = result.verdict.error
+    tolerance = result.verdict.tolerance
     return Finding(
         stage, step, result.name, ranks, error, tolerance, "unknown", None, result.problem
     )
@@ -104,7 +106,8 @@ def if_not_reduced(
 ) -> Finding:
     if failure.full is None or finding.name not in own or not failure.distance.size:
         return finding
-    local, ranks = own[finding.name], set()
+    local = own[finding.name]
+    ranks = set()
     close = max(failure.result.verdict.allowed / failure.distance.size, 1e-5)
     for rank, shard in failure.full.shards:
         if layout.dp_rank(rank) != dp_rank or shard.data is None or not shard.data.numel():

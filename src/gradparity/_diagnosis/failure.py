@@ -63,7 +63,8 @@ def make_failure(
     if evidence.before is not None:
         work = torch.promote_types(expected.dtype, torch.float32)
         before = evidence.before[result.name].to(expected.device, work)
-        actual, expected = actual - before, expected - before
+        actual = actual - before
+        expected = expected - before
     return Failure(
         result, full, value, actual, expected, distance or measure_whole(actual, expected)
     )

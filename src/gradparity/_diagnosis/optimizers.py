@@ -42,7 +42,8 @@ def _by_settings(
     finding = by_values or by_optimizer
     if finding.cause not in _UNEXPLAINED:
         return replace(finding, detail=f"{finding.detail}; {sides}")
-    keys, first = [difference.key for difference in settings], settings[0]
+    keys = [difference.key for difference in settings]
+    first = settings[0]
     if keys == ["lr"] and first.expected:
         return replace(finding, cause="scaled", factor=first.actual / first.expected, detail=sides)
     cause = "weight_decay" if keys == ["weight_decay"] else "hyperparameter"
@@ -89,5 +90,6 @@ def _shown(value: object) -> str:
 
 
 def _both_sides(difference: Difference, what: str) -> str:
-    actual, expected = _shown(difference.actual), _shown(difference.expected)
+    actual = _shown(difference.actual)
+    expected = _shown(difference.expected)
     return f"{what} is {actual} on the ranks and {expected} in the reference"

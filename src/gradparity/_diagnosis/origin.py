@@ -187,7 +187,8 @@ def _with_scale(origin: Origin, finding: Finding, sides: Sides) -> Origin:
 
 
 def _at_site(finding: Finding, site: Site, sides: Sides) -> Start:
-    module, when = _called(site.module), _when(site, sides)
+    module = _called(site.module)
+    when = _when(site, sides)
     if site.side == "output" and _is_last(site, sides):
         start = _in_loss(finding, sides, "the loss and at how it is scaled")
         detail = f"The gradient is already wrong where backward starts{when}. {start.origin.detail}"
@@ -209,10 +210,12 @@ def _is_last(site: Site, sides: Sides) -> bool:
 
 
 def _pattern(site: Site, sides: Sides, is_grad: bool) -> Pattern | None:
-    found, pair = (sides.grads if is_grad else sides.values)[site], sides.pair(site, is_grad)
+    found = (sides.grads if is_grad else sides.values)[site]
+    pair = sides.pair(site, is_grad)
     if pair is None or pair[1].numel() < _MANY_ELEMENTS:
         return None
-    (parts, expected), distance = pair, found.distance
+    (parts, expected) = pair
+    distance = found.distance
     what = f"the {site.side} of {_called(site.module)}"
     what = f"it follows from the gradient at {what}" if is_grad else f"it follows from {what}"
     if not any(part.any() for part in parts.values()):
@@ -243,7 +246,8 @@ def _caller(site: Site, own: Trace) -> str:
 
 
 def _when(site: Site, sides: Sides) -> str:
-    calls, words = sides.own.calls[site.module], []
+    calls = sides.own.calls[site.module]
+    words = []
     each = max(calls // sides.micro_batches, 1)
     is_matched = all(trace.calls[site.module] in (0, calls) for trace in sides.ranks.values())
     if site.place:

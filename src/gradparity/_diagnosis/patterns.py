@@ -25,13 +25,15 @@ CLEAR_FACTOR = 20
 # Fewer can fit a pattern by chance.
 _MANY_ELEMENTS = 8
 # The fingerprint of a small tensor is exact, and that of a large one only roughly so.
-_SAME_PART, _LIKE_A_PART = 1e-3, 0.15
+_SAME_PART = 1e-3
+_LIKE_A_PART = 0.15
 # A norm is summed in another order after a permutation, even where no error is allowed.
 _SAME_NORM = 1e-9
 
 
 def from_values(finding: Finding, failure: Failure, evidence: Evidence) -> Finding:
-    distance, shards = failure.distance, failure.full.shards if failure.full else ()
+    distance = failure.distance
+    shards = failure.full.shards if failure.full else ()
     what = "change" if evidence.before is not None else "value"
     if math.isinf(distance.error) and not failure.value.isfinite().all():
         count = int((~failure.value.isfinite()).sum())
@@ -77,7 +79,8 @@ def from_values(finding: Finding, failure: Failure, evidence: Evidence) -> Findi
 
 def _permuted(failure: Failure) -> str:
     """Which slices have changed places, if that is all."""
-    actual, expected = failure.actual, failure.expected
+    actual = failure.actual
+    expected = failure.expected
     if expected.numel() < _MANY_ELEMENTS or expected.is_complex():
         return ""
     distance = failure.distance
@@ -121,7 +124,8 @@ def _decay(failure: Failure, before: Tensor) -> float:
 
 
 def _differing_replicas(finding: Finding, failure: Failure) -> Finding | None:
-    result, replicas = failure.result, failure.full.replicas if failure.full else ()
+    result = failure.result
+    replicas = failure.full.replicas if failure.full else ()
     if len(replicas) < 2:
         return None
     gap = max(measure_whole(replica.tensor, replicas[0].tensor).error for replica in replicas[1:])
@@ -213,7 +217,8 @@ def _meaning(factor: float, spread: float, evidence: Evidence) -> str:
 def if_small_and_scaled(
     finding: Finding, failure: Failure, shared: Sequence[float], evidence: Evidence
 ) -> Finding:
-    distance, factor = failure.distance, 1 + failure.distance.offset
+    distance = failure.distance
+    factor = 1 + failure.distance.offset
     if failure.expected.numel() >= FEW_ELEMENTS or not distance.is_factor(CLEAR_FACTOR):
         return finding
     close = min(failure.result.verdict.allowed / distance.size, abs(distance.offset) / 3)

@@ -30,7 +30,9 @@ _SAME_FACTOR = 1e-3
 
 def if_localized(finding: Finding, failure: Failure) -> Finding | None:
     """The finding with the place of its error, if it has one. Its cause may remain unknown."""
-    actual, expected, verdict = failure.actual, failure.expected, failure.result.verdict
+    actual = failure.actual
+    expected = failure.expected
+    verdict = failure.result.verdict
     if finding.stage == "result":  # its elements are metrics, and no layout's
         return None
     where, is_regular = _in_slices(actual, expected, verdict)
@@ -53,7 +55,8 @@ def unless_localized(finding: Finding) -> Finding:
 
 def shard_factors(actual: Tensor, expected: Tensor, shards: Sequence[Held]) -> str:
     """Says so if each shard is off by a factor of its own."""
-    factors, doubt = {}, 0.0
+    factors = {}
+    doubt = 0.0
     for shard, ranks in _shards(shards):
         distance = measure_whole(take(actual, shard), take(expected, shard))
         if not distance.is_factor(PURE_FACTOR) or take(expected, shard).numel() < FEW_ELEMENTS:
@@ -75,8 +78,11 @@ def _shards(shards: Sequence[Held]) -> list[tuple[Shard, list[int]]]:
 
 
 def _in_shards(failure: Failure) -> tuple[int, ...]:
-    actual, expected, verdict = failure.actual, failure.expected, failure.result.verdict
-    total, shards = failure.distance.error, failure.full.shards if failure.full else ()
+    actual = failure.actual
+    expected = failure.expected
+    verdict = failure.result.verdict
+    total = failure.distance.error
+    shards = failure.full.shards if failure.full else ()
     wrong: list[int] = []
     some_right = False
     for shard, ranks in _shards(shards):
@@ -128,7 +134,8 @@ def _is_filled(actual: Tensor, expected: Tensor) -> bool:
 def _wrong_slices(found: Slices, verdict: Verdict) -> list[int]:
     """The slices that hold the error, if they are at most half of those in use."""
     wrong = found.relative() > verdict.allowed_slice
-    rest, total = math.sqrt(found.errors[~wrong].sum()), math.sqrt(found.errors.sum())
+    rest = math.sqrt(found.errors[~wrong].sum())
+    total = math.sqrt(found.errors.sum())
     in_use = int((wrong | (found.sizes > 0)).sum())
     if rest > min(verdict.allowed, total / 1.5) or 2 * int(wrong.sum()) > in_use:
         return []

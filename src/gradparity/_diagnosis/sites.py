@@ -118,13 +118,15 @@ class Sides:
 
     def only_passes_on(self, site: Site) -> bool:
         """Whether it is a container's output that the ranks lack, and just its last child's."""
-        values, sources = self.own.values, self.own.sources[site]
+        values = self.own.values
+        sources = self.own.sources[site]
         is_made = any(self._has_all_of(trace, site) for trace in self.ranks.values())
         return not is_made and any(values[s] is values[site] for s in sources)
 
     def pair(self, site: Site, is_grad: bool) -> tuple[Parts, Tensor] | None:
         """The ranks' parts and the reference's tensor, over all calls if they make other calls."""
-        module, count = site.module, self.own.calls[site.module]
+        module = site.module
+        count = self.own.calls[site.module]
         ranks = {r: trace for r, trace in self.ranks.items() if self._has_all_of(trace, site)}
         own = _tensor(self.own, site, is_grad)
         if own is None or not ranks:
@@ -214,7 +216,8 @@ class Sides:
     def _measure_noise(self, moved: Trace) -> None:
         for site in self.own.values:
             for is_grad in (False, True):
-                clean, other = _tensor(self.own, site, is_grad), _tensor(moved, site, is_grad)
+                clean = _tensor(self.own, site, is_grad)
+                other = _tensor(moved, site, is_grad)
                 if clean is None or not clean.numel():
                     continue
                 # Another shape means that rounding has sent a token to another expert.

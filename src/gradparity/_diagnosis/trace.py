@@ -79,7 +79,8 @@ def tracing(model: nn.Module, names: Names) -> Iterator[Trace]:
     with ExitStack() as stack:
         for module, name in _watched(model, names).items():
             # Outermost, so that the user's own hooks count as a part of the module.
-            enter, leave = partial(tracer.enter, name), partial(tracer.leave, name)
+            enter = partial(tracer.enter, name)
+            leave = partial(tracer.leave, name)
             stack.enter_context(
                 module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
             )
@@ -156,13 +157,15 @@ class _Tracer:
     def _record(
         self, side: Literal["input", "output"], name: str, tensors: list[Tensor]
     ) -> list[Site]:
-        trace, sites = self.trace, []
+        trace = self.trace
+        sites = []
         for place, tensor in enumerate(tensors):
             if (shard := self._kept(tensor)) is None:
                 continue
             sites.append(site := Site(side, name, trace.calls[name] - 1, place))
             trace.values[site] = shard
-            trace.sources[site], trace.params[site] = [], []
+            trace.sources[site] = []
+            trace.params[site] = []
             if torch.is_grad_enabled():
                 trace.grads[site] = replace(shard, data=None)
             if not self._follow(site, tensor):
@@ -184,7 +187,9 @@ class _Tracer:
             self.trace.grads[site] = shard
 
     def _upstream(self, tensor: Tensor) -> tuple[list[Site], list[str]]:
-        sources, params, seen = [], [], {None}
+        sources = []
+        params = []
+        seen = {None}
         pending: list[Any] = [tensor.grad_fn]
         while pending:
             if (node := pending.pop()) in seen:

@@ -381,7 +381,8 @@ def _gradients_aside(slots: Mapping[str, Slot], overwritten: Collection[str]) ->
     saved = {}
     for name, slot in slots.items():
         if slot.flat is None:
-            grad, slot.trained.grad = slot.trained.grad, None
+            grad = slot.trained.grad
+            slot.trained.grad = None
         elif (view := slot.grad().data) is not None:
             grad = view.clone()
             view.zero_()

@@ -181,8 +181,10 @@ class Rank:
         )
 
     def backward(self, step: int) -> BackwardDone:
-        model, batch = self.setup.model, self.work.batches[step]
-        random, generators = random_state(self.ctx.device), generator_states(model, self.names)
+        model = self.setup.model
+        batch = self.work.batches[step]
+        random = random_state(self.ctx.device)
+        generators = generator_states(model, self.names)
         self.is_unscaled = False
         dropout = DropoutOff()
         with dropout.applied() if self.work.dropout_off else nullcontext():
@@ -214,8 +216,10 @@ class Rank:
             return _as_losses(self.setup.forward_backward(self.setup.model, whole))
 
     def _accumulate(self, step: int, batches: Sequence[Any]) -> list[Loss]:
-        model, loss_fn = self.setup.model, self.setup.loss_fn or self.recipe.loss_fn
-        backward, losses = self.setup.backward or Tensor.backward, []
+        model = self.setup.model
+        loss_fn = self.setup.loss_fn or self.recipe.loss_fn
+        backward = self.setup.backward or Tensor.backward
+        losses = []
         for number, batch in enumerate(batches, 1):
             batch = fresh_copy(batch, self.ctx.device)
             sync = number == len(batches) or self.work.options.sync_each_micro_batch
@@ -241,7 +245,8 @@ class Rank:
         )
 
     def _update(self, step: int) -> UpdateDone:
-        random, skipped = random_state(self.ctx.device), False
+        random = random_state(self.ctx.device)
+        skipped = False
         self.successors = []
         with self.probes.phase("optimizer", step):
             with self._watching_settings() as settings:
@@ -275,7 +280,8 @@ class Rank:
 
     def _run_hook(self, hook: Callable[..., Any] | None, step: int) -> bool:
         if hook is not None:
-            optimizer, scheduler = self.optimization.as_given, self.optimization.scheduler_as_given
+            optimizer = self.optimization.as_given
+            scheduler = self.optimization.scheduler_as_given
             ctx = replace(self.ctx, step=step, optimizer=optimizer, scheduler=scheduler)
             with self.probes.phase("optimizer", step):
                 call_with_context(hook, self.setup.model, ctx)
@@ -334,7 +340,8 @@ class Rank:
         return 1.0 if scale is None or self.is_unscaled else float(scale())
 
     def _unscaled_grads(self) -> Shards | None:
-        grads, scale = self.reader.grads(), self._grad_scale()
+        grads = self.reader.grads()
+        scale = self._grad_scale()
         if grads is None or scale == 1:
             return grads
         return {

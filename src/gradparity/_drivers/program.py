@@ -266,7 +266,8 @@ class _RankWatcher(Watcher):
         if self.step == self._task.first_step:
             return
         weights, buffers = self._changed(lambda name: name in self._sent)
-        recorded, self._between = self._between, Recorded()
+        recorded = self._between
+        self._between = Recorded()
         if is_last:
             recorded = recorded.followed_by(self._probes.drain(last=True))
         event = AfterStepDone(
@@ -288,8 +289,10 @@ class _RankWatcher(Watcher):
             # It makes the first weights equal only inside its first forward.
             present = self.models.weights()
             weights = {**weights, **self.weights.take({name: present[name] for name in weights})}
-        recorded, self._between = self._between, Recorded()
-        constants, self._constants = self._constants, {}
+        recorded = self._between
+        self._between = Recorded()
+        constants = self._constants
+        self._constants = {}
         notes = [_EVALUATED] if self.window.evaluated else []
         if self.on_the_cpu.was_needed:
             notes.append(without_gpu.NOTE)

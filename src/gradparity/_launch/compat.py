@@ -218,7 +218,8 @@ def _list_flags() -> Iterator[_Flag]:
         # A pair, whose second half is about split-K, and which the public getter cuts short.
         name = f"allow_{dtype}_reduced_precision_reduction"
         yield name, getattr(torch._C, f"_get_cublas_{name}"), partial(setattr, cuda.matmul, name)
-    read, write = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    read = torch._C._get_fp32_precision_getter
+    write = torch._C._set_fp32_precision_setter
     for backend, op in _FP32_PRECISIONS:
         yield f"fp32.{backend}.{op}", partial(read, backend, op), partial(write, backend, op)
 

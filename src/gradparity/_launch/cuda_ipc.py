@@ -32,7 +32,8 @@ class Blocks:
     """The caller's side, for one program."""
 
     def __init__(self, device: torch.device, world_size: int) -> None:
-        self._device, self._world_size = device, world_size
+        self._device = device
+        self._world_size = world_size
         self._room: int | None = None
         self._is_tight = False
 
@@ -47,7 +48,8 @@ class Blocks:
             if size * self._world_size * _ROUNDS_OF_ROOM > self._room:
                 self._is_tight = True
                 return None
-            address, handle = ctypes.c_uint64(), _Handle()
+            address = ctypes.c_uint64()
+            handle = _Handle()
             if driver.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(size)):
                 return None
             memory = _Memory(address, size, self._device)

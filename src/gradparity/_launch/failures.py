@@ -47,7 +47,8 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException, rank: int) -> Failure:
-        when, frames = time.time(), _from_the_first_call_out(error.__traceback__)
+        when = time.time()
+        frames = _from_the_first_call_out(error.__traceback__)
         entries = traceback.format_exception(type(error), error, frames)
         trace = "".join(entry for entry in entries if not _only_passes_on(entry))
         if isinstance(error, SystemExit):
@@ -191,8 +192,10 @@ class Output:
     def flush(self) -> None:
         """Shows the rest of one program's output."""
         with self._lock:
-            head, self._unshown = self._unshown, b""
-            tail, beyond_head = self._tail, self._total - _HEAD
+            head = self._unshown
+            self._unshown = b""
+            tail = self._tail
+            beyond_head = self._total - _HEAD
             self._total = 0
         if beyond_head > _TAIL:
             head += f"\n... {beyond_head - _TAIL:,} bytes left out ...\n".encode()

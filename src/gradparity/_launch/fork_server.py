@@ -122,7 +122,8 @@ class _Server:
             control.close()
             self._control = None
             return
-        status, ends = socket.socket(fileno=descriptors[0]), descriptors[1:]
+        status = socket.socket(fileno=descriptors[0])
+        ends = descriptors[1:]
         status.setblocking(True)
         with suppress(ConnectionError):
             if ends:
@@ -139,7 +140,8 @@ class _Server:
         self._preload(request.modules)
         # A collection in a rank would otherwise visit, and so copy, every page of the imports.
         gc.freeze()
-        server, pid = os.getpid(), os.fork()
+        server = os.getpid()
+        pid = os.fork()
         if pid == 0:
             status.close()
             self._become_rank(server, *ends)

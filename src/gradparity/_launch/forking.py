@@ -48,7 +48,10 @@ class ForkServer:
         log: IO[bytes],
         settings: frozenset[tuple[str, str]],
     ) -> None:
-        self.process, self._control, self._log, self.settings = process, control, log, settings
+        self.process = process
+        self._control = control
+        self._log = log
+        self.settings = settings
         self.has_served = False
         self.is_spent = False
         self._seen: set[str] = set()
@@ -122,10 +125,8 @@ class ForkServer:
         """The modules to preload that it has not been asked for yet."""
         with _pool.lock:
             modules = sys.modules.copy() if len(sys.modules) != self._count else ()
-            unseen, self._count = (
-                list(filterfalse(self._seen.__contains__, modules)),
-                len(sys.modules),
-            )
+            unseen = list(filterfalse(self._seen.__contains__, modules))
+            self._count = len(sys.modules)
             self._seen.update(unseen)
             wanted = [m for m in (*in_use(unseen), *_pool.learned) if m not in self._requested]
             self._requested.update(wanted)
@@ -237,7 +238,9 @@ class _Pool:
             kept.release()
         for kept in (*self.servers, *self.retired):
             kept.process.poll()  # Finds that it is no child of this process, and stops minding it.
-        self.lock, self.servers, self.retired = threading.RLock(), [], []
+        self.lock = threading.RLock()
+        self.servers = []
+        self.retired = []
 
     def _retire(self, old: ForkServer) -> None:
         self.servers.remove(old)

@@ -24,7 +24,8 @@ class HugePages:
     def step(self) -> bool:
         """Whether there was anything left to do. The kernel may decline, which does no harm."""
         if len(sys.modules) > self._modules + _NEW_MODULES_WORTH_A_PASS:
-            self._modules, self._pages = len(sys.modules), list(_heap_pages())
+            self._modules = len(sys.modules)
+            self._pages = list(_heap_pages())
         if not self._pages:
             return False
         page = ctypes.c_void_p(self._pages.pop())

@@ -61,7 +61,9 @@ _Reply = Message | Done | Failure
 
 # A TCPStore refuses values over 8 MiB.
 _CHUNK = 4 << 20
-_SHORTEST_PAUSE, _LONGEST_PAUSE, _PAUSE_PER_SECOND_WAITED = 0.0005, 0.05, 0.05
+_SHORTEST_PAUSE = 0.0005
+_LONGEST_PAUSE = 0.05
+_PAUSE_PER_SECOND_WAITED = 0.05
 # After one rank has raised, how long the others may take to do so too, or to reach a message.
 _STRAGGLER_SECONDS = 2.0
 _BLOCKED = (
@@ -79,7 +81,8 @@ def launch_in_place(job: Job, work: Callable[[Launcher], T]) -> T:
     __tracebackhide__ = True
     _require_fit(job)
     with on_device(device := callers_device(job.device)):
-        flags, compiler = compat.read_flags(), compat.read_compiler_settings()
+        flags = compat.read_flags()
+        compiler = compat.read_compiler_settings()
     try:
         with (
             keeping_environment(),
@@ -171,7 +174,8 @@ class _Leader:
             return []
         self._tell("advance")
         self._thread.advance()
-        replies, size = self._replies(self._thread), self._job.layout.world_size
+        replies = self._replies(self._thread)
+        size = self._job.layout.world_size
         if raised := [reply for reply in replies.values() if isinstance(reply, Failure)]:
             blocked = any(self._stop().values())
             raise WorkerError(paragraphs(str(min(raised)), _BLOCKED if blocked else ""))
@@ -204,7 +208,8 @@ class _Leader:
 
     def _stop(self) -> dict[int, str]:
         """Stops the programs, and returns the stacks of those that are still busy."""
-        thread, self._thread = self._thread, None
+        thread = self._thread
+        self._thread = None
         if thread is None:
             return {}
         self._tell("stop")
@@ -288,7 +293,8 @@ def _describe_absence(ranks: list[int]) -> str:
 
 def _require_fit(job: Job) -> None:
     __tracebackhide__ = True
-    wanted, size = job.layout.world_size, dist.get_world_size()
+    wanted = job.layout.world_size
+    size = dist.get_world_size()
     remedy = "To start new ranks instead, call dist.destroy_process_group() first."
     if wanted != size:
         raise ValueError(
@@ -366,7 +372,8 @@ class _RankThread:
 
     def _swap_state(self) -> None:
         """The program and its caller take turns with the process's generators and flags."""
-        parked, self._parked = self._parked, (random_state(self._device), compat.read_flags())
+        parked = self._parked
+        self._parked = (random_state(self._device), compat.read_flags())
         if parked is not None:
             set_random_state(parked[0], self._device)
             compat.write_flags(parked[1])
@@ -381,7 +388,9 @@ class _RankThread:
             self._replies.put(Done([]))
 
     def _run(self, rank: int, default_device: str | None) -> None:
-        layout, monitor, device = self._job.layout, self._job.monitor, self._device
+        layout = self._job.layout
+        monitor = self._job.monitor
+        device = self._device
         # Both of these belong to a thread.
         if device.type == "cuda":
             torch.cuda.set_device(device)
@@ -416,7 +425,8 @@ def _mesh_for(layout: Layout, device_type: str) -> DeviceMesh:
     meshes = _meshes.setdefault(dist.group.WORLD, {})
     key = (device_type, *layout.axes.items())
     if key not in meshes:
-        shape, names = tuple(layout.axes.values()), tuple(layout.axes)
+        shape = tuple(layout.axes.values())
+        names = tuple(layout.axes)
         meshes[key] = init_device_mesh(device_type, shape, mesh_dim_names=names)
     return meshes[key]
 
@@ -472,7 +482,8 @@ class _StoreChannel:
 
 @contextmanager
 def _open_channel() -> Iterator[_StoreChannel]:
-    store, rank = compat.connect_to_default_store(), dist.get_rank()
+    store = compat.connect_to_default_store()
+    rank = dist.get_rank()
     job = store.add(f"gradparity/jobs/{rank}", 1)
     channel = _StoreChannel(store, rank, job)
     path = compat.file_behind(store)

@@ -58,7 +58,8 @@ class Surroundings:
 
     @classmethod
     def capture(cls, env: Mapping[str, str]) -> Surroundings:
-        flags, default_device = compat.read_flags(), compat.read_default_device()
+        flags = compat.read_flags()
+        default_device = compat.read_default_device()
         # Under torchrun these would have a new process wait for the store of the caller's agent.
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("TORCHELASTIC_")}
         return cls({**inherited, **env}, import_path(), os.getcwd(), flags, default_device)

@@ -95,7 +95,8 @@ def _prepare_reference(
     }
     try:
         # Classes among the arguments come back as themselves, as those of the batches must.
-        sealed_work, arguments["code"] = seal(work), code_in(work)
+        sealed_work = seal(work)
+        arguments["code"] = code_in(work)
     except Exception as error:
         raise unpicklable("inputs", error) from None
     alone = replace(
@@ -159,7 +160,8 @@ def _about_the_reference(error: WorkerError) -> WorkerError:
 def _reference_program(
     ctx: Context, arguments: Mapping[str, Any], payload: tuple[Message, Sequence[str]], emit: Any
 ) -> None:
-    work, notes = unseal(payload[0], as_original), list(payload[1])
+    work = unseal(payload[0], as_original)
+    notes = list(payload[1])
     own = {name: value for name, value in arguments.items() if name != "code"}
     launcher = _RemoteLauncher(own, ctx.device, torch.get_num_threads(), notes, emit.ask)
     outcome = _attempt(work, launcher)

@@ -72,9 +72,11 @@ class LocalLauncher:
     def prepare(cls, job: Job, joins_group: bool = True) -> LocalLauncher:
         """Takes the caller's state as it is now, before the reference has changed any of it."""
         __tracebackhide__ = True
-        size, env = job.layout.world_size, job.options.env
+        size = job.layout.world_size
+        env = job.options.env
         backend = _choose_backend(job) if joins_group else None
-        surroundings, sources = Surroundings.capture(env), Sources()
+        surroundings = Surroundings.capture(env)
+        sources = Sources()
         arguments, code = dump_arguments(job.arguments, sources)
         if not job.options.fresh_interpreters:
             # They import while the caller prepares.
@@ -114,7 +116,9 @@ class LocalLauncher:
             tasks = [seal((program, self.job.monitor, payload)) for payload in payloads]
         except Exception as error:
             raise unpicklable("inputs", error) from None
-        port, is_repeat, self._has_run = free_port(), self._has_run, True
+        port = free_port()
+        is_repeat = self._has_run
+        self._has_run = True
         if is_repeat and self._was_warm:
             raise Unconfirmed
         key = None if is_repeat else self._key_for_keeping()
@@ -256,7 +260,8 @@ class _Kept:
     def disown(self) -> None:
         """In a fork of the caller, whose ranks and folders these still are."""
         _disowned.append(self._worlds)
-        self._worlds, self._lock = [], threading.Lock()
+        self._worlds = []
+        self._lock = threading.Lock()
 
 
 _kept = _Kept()

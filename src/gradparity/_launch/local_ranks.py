@@ -114,7 +114,8 @@ class _Connection:
             channel, theirs = socket.socketpair()
             ranks_ends.enter_context(theirs)
             on_error.enter_context(channel).setblocking(True)
-            outputs, pipes = [], []
+            outputs = []
+            pipes = []
             for stream in ("stdout", "stderr"):
                 reading, writing = os.pipe()
                 ranks_ends.callback(os.close, writing)
@@ -212,14 +213,18 @@ class LocalRanks:
 
     def begin(self, job: Job, device: torch.device, may_be_kept: bool) -> Folders:
         """Returns the program's folders. Those of the first one hold the store, and so stay."""
-        self._job, self._may_be_kept = job, may_be_kept
+        self._job = job
+        self._may_be_kept = may_be_kept
         self._blocks = Blocks(device, job.layout.world_size)
         if self._connections:
             if self._folders is not self._home:
                 remove_folders([str(self._folders.run)])
             self._folders = replace(self._home, run=Path(tempfile.mkdtemp(dir=self._home.run)))
         for each in self._connections:
-            each.is_ready, each.is_done, each.reusable, each.missed = False, False, None, []
+            each.is_ready = False
+            each.is_done = False
+            each.reusable = None
+            each.missed = []
             each.blocks = self._blocks
         return self._folders
 
@@ -336,11 +341,13 @@ class LocalRanks:
     def _wait(self, is_timed: bool = True) -> None:
         """Returns when each rank has a message waiting, or has returned."""
         __tracebackhide__ = True
-        state, since = None, 0.0
+        state = None
+        since = 0.0
         while awaited := self._awaited():
             # A rank that runs ahead is no sign of life from the one that is awaited.
             if state != (now := [(each.rank, each.is_ready) for each in awaited]):
-                state, since = now, time.monotonic()
+                state = now
+                since = time.monotonic()
             self._raise_if_stuck(awaited, time.monotonic() - since if is_timed else 0.0)
             # An exit code follows the end of a channel closely, and brings no news of its own.
             self._news.wait(
@@ -355,7 +362,8 @@ class LocalRanks:
 
     def _raise_if_stuck(self, awaited: list[_Connection], idle: float) -> None:
         __tracebackhide__ = True
-        timeout, monitor = self._job.options.timeout, self._job.monitor
+        timeout = self._job.options.timeout
+        monitor = self._job.monitor
         if any(each.has_failed for each in self._connections):
             # The failure is read first: it follows a message that may have arrived just now.
             is_final = any(each.has_failed and not each.inbox for each in awaited)
@@ -398,10 +406,12 @@ class LocalRanks:
         asked = [each for each in self._connections if self._folders.stack_file(each.rank).exists()]
         for each in asked:
             each.process.request_stack()
-        deadline, stacks = time.monotonic() + _STACK_SECONDS, None
+        deadline = time.monotonic() + _STACK_SECONDS
+        stacks = None
         while True:
             time.sleep(_POLL_SECONDS / 2)
-            earlier, stacks = stacks, {each.rank: self._read_stack(each) for each in asked}
+            earlier = stacks
+            stacks = {each.rank: self._read_stack(each) for each in asked}
             if (stacks == earlier and all(stacks.values())) or time.monotonic() > deadline:
                 return describe_stacks(stacks)
 
@@ -411,7 +421,8 @@ class LocalRanks:
         return ""
 
     def _error(self, *parts: str) -> WorkerError:
-        folder, monitor = self._folders.run, self._job.monitor
+        folder = self._folders.run
+        monitor = self._job.monitor
         activity = monitor.describe(folder) if monitor else ""
         advice = ""
         if folder.exists() and is_full(folder):

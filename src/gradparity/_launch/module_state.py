@@ -146,7 +146,10 @@ def _names_used(code: Iterable[object], entries: Iterable[tuple[Path, Any]]) -> 
 def _capture(
     entries: Sequence[tuple[Path, Any]], sources: Sources, with_tensors: bool, used: set[str]
 ) -> ModuleState:
-    data, outlines, replacements, unsent = {}, {}, {}, []
+    data = {}
+    outlines = {}
+    replacements = {}
+    unsent = []
     used = used.intersection(path[0] for path, _ in entries)
     for path, value in entries:
         if _is_data(value, stateful=with_tensors):
@@ -169,7 +172,8 @@ def _capture(
 def _entries(owner: Any, at: Path, home: ModuleType) -> Iterator[tuple[Path, Any]]:
     """Parents come before their members."""
     for key, value in _members(owner):
-        path, kind = (*at, key), type(value)
+        path = (*at, key)
+        kind = type(value)
         if kind is ModuleType and value.__name__ == f"{home.__name__}.{key}":
             continue  # A package's submodule, which a rank imports only if it needs it.
         yield path, value
@@ -372,7 +376,8 @@ class ModuleAdopter:
         try:
             data: dict[Path, Any] = loads(state.data)
         except Exception:  # It holds an object of a class that cannot be had here.
-            data, missed = {}, [*missed, ("*",)]
+            data = {}
+            missed = [*missed, ("*",)]
         changed = {p: value for p, value in data.items() if not _is_same(_find(module, p), value)}
         self.has_patched |= any(_find(module, path) is _ABSENT for path in changed)
         if changed and self._read_rank:

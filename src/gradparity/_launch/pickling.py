@@ -160,7 +160,8 @@ def load_arguments(data: bytes) -> dict[str, Any]:
                 "importable in a new process, or be created inside the function."
             ) from error
     for key, kind in unpickler.load().items():
-        _lent[key], _borrowed[kind] = kind, key
+        _lent[key] = kind
+        _borrowed[kind] = key
     return arguments
 
 
@@ -323,13 +324,15 @@ def _was_edited(module: ModuleType) -> bool:
 def _is_importable(module: ModuleType) -> bool:
     """Whether its name leads to its file. Under `--import-mode=importlib` a test's does not."""
     parts = module.__name__.split(".")
-    path, origin = None, None
+    path = None
+    origin = None
     for depth in range(1, len(parts) + 1):
         name = ".".join(parts[:depth])
         try:
             specs = (finder.find_spec(name, path) for finder in sys.meta_path)
             spec = next(spec for spec in specs if spec is not None)
-            path, origin = list(spec.submodule_search_locations or ()), spec.origin
+            path = list(spec.submodule_search_locations or ())
+            origin = spec.origin
         except (StopIteration, ImportError, AttributeError, KeyError):
             return False
     return origin is not None and os.path.realpath(origin) == os.path.realpath(str(module.__file__))

@@ -176,7 +176,9 @@ class _Process:
             program(context, arguments, payload, outbox)
 
     def _join_group(self, spec: RankSpec, is_first: bool) -> Context:
-        rank, layout, size = spec.rank, spec.layout, spec.layout.world_size
+        rank = spec.rank
+        layout = spec.layout
+        size = spec.layout.world_size
         compat.set_default_group_timeout(_GROUP_TIMEOUT)
         if spec.backend is not None and is_first:
             # Unlike a TCPStore, a file needs no port, and other users cannot reach it.
@@ -185,7 +187,8 @@ class _Process:
             dist.init_process_group(spec.backend, store=store, rank=rank, world_size=size)
         axes = tuple(layout.axes.items())
         if spec.backend is not None and axes not in self._meshes:
-            shape, names = tuple(layout.axes.values()), tuple(layout.axes)
+            shape = tuple(layout.axes.values())
+            names = tuple(layout.axes)
             self._meshes[axes] = init_device_mesh(spec.device.type, shape, mesh_dim_names=names)
         mesh = self._meshes.get(axes)
         return Context(rank, size, layout.dp_rank(rank), layout.dp_size, spec.device, mesh)
@@ -244,10 +247,8 @@ class Outbox:
     def __call__(self, event: object) -> None:
         while is_too_far_ahead(self._untaken):
             self._await_taking()
-        round_, reserve = (
-            self._round if self.has_peers else None,
-            self._reserve if self.sends_on_gpu else None,
-        )
+        round_ = self._round if self.has_peers else None
+        reserve = self._reserve if self.sends_on_gpu else None
         message = to_message(pack(event), self.folders.shared, round_, reserve)
         send(self.channel, message)
         self._untaken.append(message.nbytes)

@@ -225,7 +225,8 @@ class _Unpacker(CodeUnpickler):
         if (found := _find_ours(module, name)) is not _tensor_at:
             return found
         # The memo keeps this function: a reference to self would make a cycle that holds tensors.
-        tensors, restore = self._tensors, self._restore
+        tensors = self._tensors
+        restore = self._restore
         return lambda index, *traits: restore(tensors[index], *traits)
 
 
@@ -262,7 +263,8 @@ def _span(tensor: torch.Tensor) -> int:
 
 def _put_in_block(tensors: Sequence[torch.Tensor], reserve: AskForBlock) -> dict[int, int]:
     """The offset of each tensor that it took, by index."""
-    offsets, size = {}, 0
+    offsets = {}
+    size = 0
     for index, tensor in enumerate(tensors):
         is_as_stored = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
         if tensor.is_cuda and tensor.nbytes >= LARGE_TENSOR and is_as_stored:
@@ -296,7 +298,8 @@ def _on_host(tensors: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
 
 
 def _handle(tensor: torch.Tensor, shared: Path | None, round_: int | None) -> TensorHandle:
-    dtype, shape = tensor.dtype, tuple(tensor.shape)
+    dtype = tensor.dtype
+    shape = tuple(tensor.shape)
     if tensor.nbytes == 0:
         return TensorHandle(dtype, shape, None, b"")
     if shared is not None and tensor.nbytes >= LARGE_TENSOR:

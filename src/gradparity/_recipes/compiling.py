@@ -71,7 +71,9 @@ class _Compiler:
     """Notes when its graphs run. A count of compilations would miss a later fall back to eager."""
 
     def __init__(self, phase: str, compile_graph: Callable[..., Any], fullgraph: bool) -> None:
-        self._phase, self._compile_graph, self._fullgraph = phase, compile_graph, fullgraph
+        self._phase = phase
+        self._compile_graph = compile_graph
+        self._fullgraph = fullgraph
         self._has_run = False
 
     def compile(self, target: Any) -> Any:

@@ -103,7 +103,8 @@ def fp8_compress_hook(
     state = state if isinstance(state, Fp8HookState) else Fp8HookState(state)
     if isinstance(bucket, tuple):
         return _average_one(state, *bucket)
-    buffer, params = bucket.buffer(), bucket.parameters()
+    buffer = bucket.buffer()
+    params = bucket.parameters()
     _require_dense_and_real(buffer, *params)
     with _beside_backward(buffer.device):
         _average(state, params, buffer)
@@ -124,7 +125,8 @@ def _average(state: Fp8HookState, params: Sequence[Tensor], flat: Tensor) -> Non
     Both collectives start from this thread: from a future's callback, those of two buckets could
     start in another order on each rank.
     """
-    group, sizes = state.process_group, [param.numel() for param in params]
+    group = state.process_group
+    sizes = [param.numel() for param in params]
     wire = Wire(sizes, dist.get_world_size(group))
     payload, scales = quantize(flat, sizes)
     if state.on_send is not None:
@@ -141,7 +143,8 @@ def _average(state: Fp8HookState, params: Sequence[Tensor], flat: Tensor) -> Non
 
 def _pack(wire: Wire, payload: Tensor, scales: Tensor) -> Tensor:
     rows = wire.blank_rows(len(wire.segments), payload.device)
-    chunks, by_tensor = payload.split(wire.values(rows).size(1)), scales.unbind()
+    chunks = payload.split(wire.values(rows).size(1))
+    by_tensor = scales.unbind()
     for row, segments, chunk in zip(rows, wire.segments, chunks, strict=False):
         if segments:
             row[: len(chunk)] = chunk

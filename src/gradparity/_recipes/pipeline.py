@@ -119,7 +119,9 @@ class _Pipeline:
     """One rank's stages. Their schedule is built from the first batch, which has the shapes."""
 
     def __init__(self, plan: _Plan, model: nn.Module, ctx: Context) -> None:
-        self._plan, self._ctx, self._group = plan, ctx, _pipeline_group(ctx)
+        self._plan = plan
+        self._ctx = ctx
+        self._group = _pipeline_group(ctx)
         stages = _split_model(model, _stage_names(plan, model, self._group.size()))
         self._count = len(stages)
         self._plain = [] if plan.infer_shapes else copy.deepcopy(stages)
@@ -187,7 +189,8 @@ class _Pipeline:
     def _prepare(self, inputs: Sequence[Tensor]) -> None:
         shapes = [tensor.shape for tensor in inputs]
         if self._schedule is None:
-            self._schedule, self._shapes = self._build_schedule(inputs), shapes
+            self._schedule = self._build_schedule(inputs)
+            self._shapes = shapes
         if shapes != self._shapes:
             raise ValueError(
                 f"A pipeline's shapes are fixed, but its inputs went from {self._shapes} to "

@@ -81,7 +81,8 @@ class _Matcher:
         self._lock = threading.Lock()
 
     def launch(self, call: Call, run: Callable[[], int | None]) -> None:
-        launch, listeners = _summarize(call), COLLECTIVES.listeners
+        launch = _summarize(call)
+        listeners = COLLECTIVES.listeners
         for listener in listeners:
             listener.launching(launch)
         try:
@@ -250,7 +251,8 @@ class CollectiveRecorder(Listener):
         self._on_missed(error)
 
     def launched(self, launch: Launch) -> None:
-        issued, (phase, step) = launch.issued, self._position()
+        issued = launch.issued
+        (phase, step) = self._position()
         event = CollectiveEvent(
             kind=issued.kind,
             dtype=launch.dtype,
@@ -280,7 +282,8 @@ class CollectiveRecorder(Listener):
 
     def take(self) -> tuple[CollectiveEvent, ...]:
         with self._lock:
-            events, self.events = self.events, []
+            events = self.events
+            self.events = []
         return tuple(events)
 
     def _current_module(self) -> str | None:

@@ -179,5 +179,6 @@ def _float8_parameters(model: nn.Module, float8: Float8) -> set[torch.Tensor]:
 
 def _matches(name: str, pattern: str) -> bool:
     """`*` stays within one segment, so that `layers.*` means the layers and not their parts."""
-    parts, patterns = name.split("."), pattern.split(".")
+    parts = name.split(".")
+    patterns = pattern.split(".")
     return len(parts) == len(patterns) and all(map(fnmatchcase, parts, patterns))

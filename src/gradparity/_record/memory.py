@@ -35,7 +35,8 @@ class Meter:
     def read(self) -> tuple[int, int]:
         """The peak since the last reading, and the bytes that are live now."""
         self._allocator.poll()
-        peak, self._peak = self._peak, self._live
+        peak = self._peak
+        self._peak = self._live
         return max(peak - self._baseline, 0), max(self._live - self._baseline, 0)
 
     def zero(self) -> None:
@@ -47,7 +48,8 @@ class Meter:
         self._baseline += count
 
     def observe(self, peak: int, live: int) -> None:
-        self._peak, self._live = max(self._peak, peak), live
+        self._peak = max(self._peak, peak)
+        self._live = live
 
 
 class _Allocator:
@@ -95,7 +97,8 @@ class _PhaseTracker:
         self._on_change = on_change
 
     def enter(self, phase: str) -> None:
-        ended, self.phase = self.phase, phase
+        ended = self.phase
+        self.phase = phase
         self._on_change(ended, phase)
 
     def see(self, role: Role, frame: FrameType, event: str) -> None:

@@ -67,7 +67,8 @@ class _Journal:
             )
             self.entries[index] = _Entry(issued, on_cpu, needed)
         elif what == "finished":
-            self.finished, self.alone = True, details[0]
+            self.finished = True
+            self.alone = details[0]
         elif what == "missed":
             self.complete = False
         elif what == "refused":
@@ -79,7 +80,8 @@ class _Journal:
         entry.state = what
         if what == "waiting":
             timed, self.alone = details
-            entry.needed, entry.blocking = not timed, entry.on_cpu and not timed
+            entry.needed = not timed
+            entry.blocking = entry.on_cpu and not timed
         elif what in ("waited", "failed"):
             # On CUDA the wait has only been handed to the stream, and is still to come.
             entry.needed = entry.needed and what == "waited" and not entry.on_cpu
@@ -220,7 +222,9 @@ class CollectiveMonitor:
 
     def _catch_up(self, folder: Path) -> None:
         if folder != self._folder:
-            self._folder, self._journals, self._moved_at = folder, {}, time.monotonic()
+            self._folder = folder
+            self._journals = {}
+            self._moved_at = time.monotonic()
         for rank, path in _journal_paths(folder).items():
             if self._journals.setdefault(rank, _Journal()).catch_up(path):
                 self._moved_at = time.monotonic()

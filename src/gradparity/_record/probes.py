@@ -81,7 +81,8 @@ class RankProbes:
     @contextmanager
     def phase(self, name: str, step: int | None) -> Iterator[None]:
         """`name` is setup, forward, backward, forward_backward or optimizer."""
-        self._phase, self._step = name, step
+        self._phase = name
+        self._step = step
         with ExitStack() as measuring:
             if self._memory is not None:
                 with self._noting("memory"):

@@ -72,7 +72,8 @@ class ShardingRecorder:
             self._on_event(event)
 
     def take(self) -> tuple[ShardingEvent, ...]:
-        events, self.events = self.events, []
+        events = self.events
+        self.events = []
         return tuple(events)
 
     def _parameter_names(self, unit: Any) -> tuple[str, ...]:
@@ -91,7 +92,8 @@ class ShardingRecorder:
 @contextmanager
 def _report_change(unit: Any) -> Iterator[None]:
     # The clock is read first, so that an unshard comes before its own all-gather.
-    before, index = None, tick()
+    before = None
+    index = tick()
     with _unless_torch_changed():
         before = sharding.is_gathered(unit)
     yield

@@ -162,14 +162,16 @@ class Mean:
     """The mean of the ranks' gradients, summed as a collective in `dtype` would sum them."""
 
     def __init__(self, count: int, dtype: torch.dtype | None) -> None:
-        self._count, self._dtype = count, dtype
+        self._count = count
+        self._dtype = dtype
         self._dtypes: dict[str, torch.dtype] = {}
         self._is_float8 = dtype is not None and dtype.itemsize == 1
         self._totals: dict[str, Tensor] = {}
 
     def add(self, name: str, grad: Tensor) -> None:
         """May keep and change `grad`."""
-        share, self._dtypes[name] = self._on_wire(grad), grad.dtype
+        share = self._on_wire(grad)
+        self._dtypes[name] = grad.dtype
         if name in self._totals:
             self._totals[name] += share
         else:

@@ -196,7 +196,8 @@ class Replayer(ABC):
 
     def _take_grads(self) -> Iterator[tuple[str, Tensor]]:
         for name, param in self.plain.params.items():
-            grad, param.grad = param.grad, None
+            grad = param.grad
+            param.grad = None
             if grad is not None:
                 yield name, grad
 
@@ -219,7 +220,8 @@ class Replayer(ABC):
         perturbation: Perturbation | None,
         backward: bool,
     ) -> tuple[dict[str, Tensor], End]:
-        plain, count = self.plain, len(start.micro_batches)
+        plain = self.plain
+        count = len(start.micro_batches)
         plain.load_buffers(start.buffers)
         plain.load_attributes(start.attributes)
         load_generator_states(plain.model, plain.names, start.generators)

@@ -116,7 +116,8 @@ class WrappedModel(PlainModel):
         """Leaves the models without any."""
         for name, slot in self._read_slots().items():
             if slot.flat is None:
-                grad, slot.trained.grad = slot.trained.grad, None
+                grad = slot.trained.grad
+                slot.trained.grad = None
             elif (view := whole_view(slot.grad())) is not None:
                 grad = view.clone()
                 view.zero_()

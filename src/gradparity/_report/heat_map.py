@@ -16,7 +16,8 @@ _MOST_COLUMNS = 39
 _MOST_CELLS = 16_000
 _MOST_GROUPS = 24
 _MOST_ROWS_UNFOLDED = 48
-_NARROWEST_NAME, _WIDEST_NAME = 28, 72
+_NARROWEST_NAME = 28
+_WIDEST_NAME = 72
 _NUMBERED_BLOCK = re.compile(r"(.*?\.)??\d+(?=\.|$)")
 
 
@@ -142,5 +143,6 @@ def _block(name: str) -> str:
 def _label(first: str, last: str) -> str:
     if first == last:
         return first
-    (parent, _, _), (other_parent, _, leaf) = first.rpartition("."), last.rpartition(".")
+    (parent, _, _) = first.rpartition(".")
+    (other_parent, _, leaf) = last.rpartition(".")
     return f"{first} … {leaf if parent == other_parent else last}"

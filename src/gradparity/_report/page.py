@@ -81,7 +81,10 @@ class _LossChart:
     high: float
     caption: str
 
-    left, right, top, bottom = 84, 620, 12, 160
+    left = 84
+    right = 620
+    top = 12
+    bottom = 160
     most_dots = _MOST_DOTS
 
     def x(self, step: int) -> float:

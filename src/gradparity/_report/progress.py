@@ -17,7 +17,8 @@ class Progress:
     """Redraws from a thread, since one stage can take long, as when the ranks compile."""
 
     def __init__(self, steps: int | None) -> None:
-        self._step, self._steps = 0, steps
+        self._step = 0
+        self._steps = steps
         self._done = threading.Event()
         self._thread: threading.Thread | None = None
 

@@ -109,8 +109,10 @@ def _could_hide(report: Report, what: str) -> str:
     seen = {name: resolution for name, resolution in by_name.items() if resolution < 1}
     parts = []
     if seen:
-        typical, worst = statistics.median_high(seen.values()), max(seen, key=seen.__getitem__)
-        share, most = f"{typical:.1g}", f"{seen[worst]:.1g}"
+        typical = statistics.median_high(seen.values())
+        worst = max(seen, key=seen.__getitem__)
+        share = f"{typical:.1g}"
+        most = f"{seen[worst]:.1g}"
         typically = f"{share} of a typical one's norm, {most} in {worst}"
         parts.append(f"{share} of a tensor's norm" if share == most else typically)
     if noise := [name for name in by_name if name not in seen]:

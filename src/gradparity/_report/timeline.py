@@ -14,7 +14,9 @@ _MOST_EVENTS = 6_000
 _MOST_STEPS = 8
 _SETUP = -1
 _COLOURED_KINDS = ("all_gather", "reduce_scatter", "all_reduce", "broadcast", "send", "recv")
-_FULL_WIDTH, _NARROWEST_SLOT, _WIDEST_SLOT = 880, 5.0, 90.0
+_FULL_WIDTH = 880
+_NARROWEST_SLOT = 5.0
+_WIDEST_SLOT = 90.0
 _LANE = 18
 _MOST_FULL_LANES = 6
 _LETTER_WIDTH = 6.2
@@ -90,7 +92,8 @@ def lay_out_timeline(
 def _choose(steps: dict[int, _ByRank]) -> list[int]:
     """The last step, where a failure is, and as many of the first as there is room for."""
     *earlier, last = sorted(steps)
-    chosen, room = [last], _MOST_EVENTS - _count(steps[last])
+    chosen = [last]
+    room = _MOST_EVENTS - _count(steps[last])
     for step in earlier[: _MOST_STEPS - 1]:
         if _count(steps[step]) <= room:
             chosen.append(step)

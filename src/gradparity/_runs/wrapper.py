@@ -178,7 +178,8 @@ def _resume(
 
 def _before_set_up(plan: Plan, reference: ReferenceModel, card: Scorecard) -> Check:
     """Matches the user's patterns, so that a wrong one fails before any rank starts."""
-    plain, options = reference.plain, plan.options
+    plain = reference.plain
+    options = plan.options
     buffers = plain.buffer_names()
     names = [*plain.first_names, *buffers, "loss"]
     return Check(

@@ -66,8 +66,11 @@ class Gathered(Mapping[str, FullTensor]):
         model_rank: int = 0,
         device: torch.device | None = None,
     ) -> None:
-        self.by_rank, self._device = by_rank, device
-        self._layout, self._first_names, self._model_rank = layout, first_names, model_rank
+        self.by_rank = by_rank
+        self._device = device
+        self._layout = layout
+        self._first_names = first_names
+        self._model_rank = model_rank
         self._cache: dict[str, FullTensor] = {}
         self._held: dict[str, dict[str, list[Held]]] = {}
         first = first_names or {}
@@ -114,7 +117,8 @@ class Gathered(Mapping[str, FullTensor]):
 
 class FirstReplicas(Mapping[str, Tensor]):
     def __init__(self, gathered: Gathered, names: Sequence[str]) -> None:
-        self._gathered, self._names = gathered, dict.fromkeys(names)
+        self._gathered = gathered
+        self._names = dict.fromkeys(names)
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._names:
@@ -172,7 +176,8 @@ def assemble(
         for index in range(max(map(len, places), default=1)):
             chosen = [versions[index if index < len(versions) else 0] for versions in places]
             ranks = {r for versions in places for v in versions[index:][:1] for r in v.ranks}
-            parts, shape = [version.shard for version in chosen], shards[0][1].shape
+            parts = [version.shard for version in chosen]
+            shape = shards[0][1].shape
             is_large = math.prod(shape) > _CACHED_ELEMENTS
             tensor = _join(parts, shape, example, device if is_large else None)
             unjoined = Content(tensor.dtype, shape, partial(_pieces, parts, shape, example))
@@ -304,7 +309,8 @@ def _in_order(shards: Sequence[Shard], shape: tuple[int, ...], dtype: torch.dtyp
             and shard.box[1:] == tuple(((0, n),) for n in shape[1:])
         ):
             by_start[shard.box[0][0][0] * math.prod(shape[1:])] = shard.data
-    pieces, end = [], 0
+    pieces = []
+    end = 0
     while end in by_start:
         pieces.append(by_start.pop(end))
         end += pieces[-1].numel()
@@ -327,7 +333,8 @@ def same_bits(left: Tensor, right: Tensor) -> bool:
         return False
     if left.device != right.device:
         device = right.device if left.is_cpu else left.device
-        left, right = left.to(device), right.to(device)
+        left = left.to(device)
+        right = right.to(device)
     if left.is_complex():
         return same_bits(torch.view_as_real(left), torch.view_as_real(right))
     integers = INTEGERS[left.dtype.itemsize]

@@ -49,7 +49,8 @@ def borrowing(model: nn.Module, device: torch.device | None) -> Iterator[None]:
             vars(module).update(attributes)
         load_generator_states(model, Names(), generators)
         for index, (tensor, data, (grad, requires_grad, attributes)) in enumerate(tensors):
-            tensor.grad, tensor.data = None, data
+            tensor.grad = None
+            tensor.data = data
             if index in saved:
                 values = saved.pop(index).to(data.device)
                 if data.is_sparse or not same_bits(data, values):

@@ -355,11 +355,14 @@ def flat_entries(module: nn.Module) -> Iterator[FlatEntry]:
 
 def _flat_entry(handle: Any, index: int) -> FlatEntry:
     flat = handle.flat_param
-    info, shard = flat._param_infos[index], flat._shard_param_infos[index]
-    count, start = shard.numel_in_shard or 0, shard.intra_param_start_idx or 0
+    info = flat._param_infos[index]
+    shard = flat._shard_param_infos[index]
+    count = shard.numel_in_shard or 0
+    start = shard.intra_param_start_idx or 0
     local = slice(shard.offset_in_shard or 0, (shard.offset_in_shard or 0) + count)
     # FSDP1 flattens in the order of memory, which for channels_last is not that of the indices.
-    strides, order = flat._strides[index], None
+    strides = flat._strides[index]
+    order = None
     if not flat._contiguities[index]:
         order = tuple(sorted(range(len(strides)), key=lambda dim: -strides[dim]))
 
@@ -367,7 +370,8 @@ def _flat_entry(handle: Any, index: int) -> FlatEntry:
         data = plain_data(tensor)
         return (data.permute(order) if order and data.dim() > 1 else data).flatten()
 
-    trained, value = flat, getattr(flat, "_local_shard", flat).detach()[local]
+    trained = flat
+    value = getattr(flat, "_local_shard", flat).detach()[local]
     if handle._use_orig_params:
         trained = flat._params[index]
         grad = trained.grad if count else None

@@ -28,7 +28,9 @@ class PlainModel:
     """A model that lives whole in this process."""
 
     def __init__(self, model: nn.Module, names: Names, device: torch.device) -> None:
-        self.model, self.names, self.device = model, names, device
+        self.model = model
+        self.names = names
+        self.device = device
         self._modules = [(prefix, module) for _, prefix, module in names.walk(model)]
         self.module_names = names.of_modules(model)
         self._unset = {
@@ -154,7 +156,8 @@ class PlainModel:
     @contextmanager
     def keeping_state(self) -> Iterator[None]:
         """Undoes what the block does to buffers, attributes and the modules' own generators."""
-        buffers, attributes = self.buffers(), self.attributes()
+        buffers = self.buffers()
+        attributes = self.attributes()
         generators = generator_states(self.model, self.names)
         try:
             yield

@@ -209,7 +209,8 @@ def _read_layouts(layouts: Mapping[str, Split], names: Names, mesh: Any) -> dict
             raise ValueError(f"{split} names no axis of the mesh, which has {mesh.mesh_dim_names}.")
         group = mesh.get_group(split.axis) if isinstance(split.axis, str) else split.axis
         for name in matching("Setup(layouts=...)", pattern, names.shapes):
-            shape, fused = names.shapes[name], split.fused
+            shape = names.shapes[name]
+            fused = split.fused
             length = shape[split.dim] if -len(shape) <= split.dim < len(shape) else 0
             parts = (length // fused,) * fused if isinstance(fused, int) else tuple(fused)
             if not length or sum(parts) != length:

@@ -75,12 +75,15 @@ def place(local: Shard, spec: Any) -> Shard:
     if coordinate is None:  # this rank is outside the tensor's mesh
         return Shard(None, shape, span=(0, 0))
     cuts: list[list[Cut]] = [[] for _ in shape]
-    term, terms, weight = 0, 1, 1.0
+    term = 0
+    terms = 1
+    weight = 1.0
     for placement, size, position in zip(spec.placements, spec.mesh.shape, coordinate, strict=True):
         if placement.is_partial():
             if not compat.is_linear(placement):
                 raise TypeError(f"Cannot assemble a tensor that is {placement}: redistribute it.")
-            term, terms = term * size + position, terms * size
+            term = term * size + position
+            terms = terms * size
             weight /= size if placement.reduce_op == "avg" else 1
         elif (sharded := compat.sharded_dim(placement)) and size > 1:
             cuts[sharded[0]].append(Cut(sharded[1], size, position))
@@ -106,7 +109,8 @@ class HandCut:
 
     def place(self, local: Shard) -> Shard:
         """Places a shard of the local tensor. Padding beyond the end of a part is dropped."""
-        dim, box = self.dim, list(local.box or (((0, size),) for size in local.shape))
+        dim = self.dim
+        box = list(local.box or (((0, size),) for size in local.shape))
         places = self._places(local.shape)
         own = torch.cat([places[slice(*run)] for run in box[dim] or [(0, 0)]])
         is_real = own >= 0
@@ -122,7 +126,8 @@ class HandCut:
 
     def _places(self, local: tuple[int, ...]) -> Tensor:
         """For each local index, the one in the plain tensor, or -1 for padding."""
-        dim, total = self.dim, sum(self.parts)
+        dim = self.dim
+        total = sum(self.parts)
         others = [(*shape[:dim], *shape[dim + 1 :]) for shape in (local, self.shape)]
         is_alike = len(local) == len(self.shape) and others[0] == others[1]
         if not is_alike or any(local[dim] * part % total for part in self.parts):
@@ -130,7 +135,8 @@ class HandCut:
                 f"Setup(layouts=...) cuts {self.name} along dim {dim}, in parts of {self.parts}. "
                 f"Its shape is {self.shape}, so this rank's {local} is no such shard."
             )
-        places, start = [], 0
+        places = []
+        start = 0
         for part in self.parts:
             held = local[dim] * part // total
             first = self.position * max(held, -(-part // self.size))  # the last one may be short
@@ -170,13 +176,16 @@ def shard_runs(length: int, cuts: list[Cut], as_fsdp: bool = True) -> Runs:
 def _chunk(runs: Runs, count: int, position: int) -> Runs:
     """Chunk `position` of `count`, cut as by `torch.chunk`: the last ones may be short or empty."""
     width = -(-sum(stop - start for start, stop in runs) // count)
-    low, high = position * width, (position + 1) * width
+    low = position * width
+    high = (position + 1) * width
     kept = []
     for start, stop in runs:
-        first, last = start + max(low, 0), min(stop, start + high)
+        first = start + max(low, 0)
+        last = min(stop, start + high)
         if first < last:
             kept.append((first, last))
-        low, high = low - (stop - start), high - (stop - start)
+        low = low - (stop - start)
+        high = high - (stop - start)
     return tuple(kept)
 
 

@@ -72,13 +72,15 @@ def stacks(
     waiting: dict[object, list[tuple[K, tuple[Tensor, ...]]]] = {}
 
     def stacked(group: list[tuple[K, tuple[Tensor, ...]]]) -> tuple[list[K], list[Tensor]]:
-        device, sides = group[0][1][-1].device, zip(*(own for _, own in group), strict=True)
+        device = group[0][1][-1].device
+        sides = zip(*(own for _, own in group), strict=True)
         return [key for key, _ in group], [
             (torch.stack(side) if len(side) > 1 else side[0][None]).to(device) for side in sides
         ]
 
     for key, tensors in entries:
-        size, device = tensors[-1].numel(), tensors[-1].device.type
+        size = tensors[-1].numel()
+        device = tensors[-1].device.type
         kind = tuple((tensor.shape, tensor.dtype, tensor.device) for tensor in tensors)
         group = waiting.setdefault(kind, [])
         group.append((key, tensors))
@@ -112,7 +114,8 @@ def measure_whole(actual: Tensor, expected: Tensor) -> Distance:
     """Without rows and columns, which take most of the time, above all in a long vector."""
     sums = torch.zeros(3, dtype=torch.float64, device=expected.device)
     for left, right in chunks(actual, expected):
-        error, own = (left - right).reshape(-1), right.reshape(-1)
+        error = (left - right).reshape(-1)
+        own = right.reshape(-1)
         sums += torch.stack([error @ error, own @ own, error @ own])
     squares, size, dot = sums.tolist()
     if not math.isfinite(squares + size):
@@ -170,8 +173,10 @@ def _folded(stack: Tensor, less: Tensor | None = None) -> Tensor:
     if less is None and shape[1] <= _SKETCH_WIDTH and stack.is_floating_point():  # in fewer calls
         return stack.reshape(shape).to(torch.float64, copy=True)
     work = torch.promote_types((stack if less is None else less).dtype, torch.float32)
-    stack, less = stack.reshape(shape), None if less is None else less.reshape(shape)
-    count, device = stack.shape[1] * (1 + work.is_complex), stack.device
+    stack = stack.reshape(shape)
+    less = None if less is None else less.reshape(shape)
+    count = stack.shape[1] * (1 + work.is_complex)
+    device = stack.device
 
     def values(start: int, stop: int) -> Tensor:
         part = slice(start // (1 + work.is_complex), stop // (1 + work.is_complex))
@@ -180,7 +185,8 @@ def _folded(stack: Tensor, less: Tensor | None = None) -> Tensor:
 
     if count <= _SKETCH_WIDTH:
         return values(0, count).to(torch.float64, copy=True)
-    rows, at_once = -(-count // _SKETCH_WIDTH), _SKETCH_ROWS_AT_ONCE[device.type]
+    rows = -(-count // _SKETCH_WIDTH)
+    at_once = _SKETCH_ROWS_AT_ONCE[device.type]
     signs = _signs(1 << rows.bit_length())[:rows].to(device, non_blocking=True)
     folded = torch.zeros(len(stack), _SKETCH_WIDTH, dtype=torch.float64, device=device)
     for row in range(0, rows, at_once):
@@ -220,11 +226,15 @@ def chunks(*tensors: Tensor) -> Iterator[list[Tensor]]:
 def _sums(actual: Tensor, expected: Tensor) -> tuple[Slices, Slices, Tensor]:
     """For each entry of two stacks. Few sums are moved to the CPU, where calls are cheaper."""
     lefts, rights = (torch.view_as_real(t) if t.is_complex() else t for t in (actual, expected))
-    count, height = len(rights), expected.shape[1] if expected.dim() > 1 else 1
-    lefts, rights = lefts.reshape(count, height, -1), rights.reshape(count, height, -1)
-    width, device = rights.shape[2], rights.device
+    count = len(rights)
+    height = expected.shape[1] if expected.dim() > 1 else 1
+    lefts = lefts.reshape(count, height, -1)
+    rights = rights.reshape(count, height, -1)
+    width = rights.shape[2]
+    device = rights.device
     at_once = max(_ELEMENTS_AT_ONCE[device.type] // (count * width), 1)
-    by_row, along = [], []
+    by_row = []
+    along = []
     by_column = torch.zeros(2, count, width, dtype=torch.float64, device=device)
     for left, right in zip(lefts.split(at_once, 1), rights.split(at_once, 1), strict=True):
         both = torch.empty(2, *right.shape, dtype=torch.float64, device=device)
@@ -256,7 +266,8 @@ def _wide(rows: Slices, columns: Slices) -> list[Slices | None]:
     ]
     if not wide:
         return [None] * len(rows.sizes)
-    errors, sizes = torch.cat([s.errors for s in wide], 1), torch.cat([s.sizes for s in wide], 1)
+    errors = torch.cat([s.errors for s in wide], 1)
+    sizes = torch.cat([s.sizes for s in wide], 1)
     return [Slices(*pair) for pair in zip(errors.cpu(), sizes.cpu(), strict=True)]
 
 
@@ -266,7 +277,8 @@ def gap(
     usable: Container[str] | None = None,
 ) -> float:
     """The relative error of many tensors together. One that is absent or not `usable` is zero."""
-    errors, sizes = [], []
+    errors = []
+    sizes = []
 
     def pairs() -> Iterator[tuple[str, tuple[Tensor, Tensor]]]:
         for name in dict.fromkeys([*expected, *(actual if usable is None else ())]):
@@ -285,7 +297,8 @@ def gap(
             distances = measure_stack(lefts, rights)
         errors += [distance.error for distance in distances]
         sizes += [distance.size for distance in distances]
-    error, size = math.hypot(*errors), math.hypot(*sizes)
+    error = math.hypot(*errors)
+    size = math.hypot(*sizes)
     if not error:
         return 0.0
     return error / size if size and math.isfinite(error + size) else math.inf

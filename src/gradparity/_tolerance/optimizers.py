@@ -94,7 +94,8 @@ def read_settings(optimizer: Any) -> dict[int, Settings]:
         # Schedulers and users keep notes of their own in the groups, beside these.
         keys = [key for key in getattr(optimizer, "defaults", ()) if key in group]
         values = {key: value for key in keys if (value := _as_plain(group[key])) is not None}
-        fine, coarse = Settings(classes, values), Settings(classes, rounding | values)
+        fine = Settings(classes, values)
+        coarse = Settings(classes, rounding | values)
         found |= {id(p): coarse if p.dtype.itemsize < 4 else fine for p in group["params"]}
     return found
 

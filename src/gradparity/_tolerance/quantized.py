@@ -65,7 +65,8 @@ class QuantizedTolerance:
     def _verdict(self, name: str, actual: Tensor) -> Verdict | None:
         if name not in self.gaps or same_bits(actual.to(self.expected[name]), self.expected[name]):
             return None
-        mean, own = self._means[name], self._change(name, self.expected[name])
+        mean = self._means[name]
+        own = self._change(name, self.expected[name])
         gap = max(self.gaps[name], float((own - mean).abs().max())) or 1.0
         worst, tolerance = _judge(self._change(name, actual), own, mean, gap)
         lost, its_tolerance = _judge(torch.zeros_like(own), own, mean, gap)
@@ -83,7 +84,8 @@ def _judge(change: Tensor, own: Tensor, mean: Tensor, gap: float) -> tuple[float
     """The worst element's error in gaps, and what the closest criterion allows it."""
     worst = float((change - mean).abs().max().nan_to_num(math.inf, math.inf)) / gap
     # If both changes are draws of one step, each term is as likely positive as negative.
-    lean, scatter = (change - own) * mean, (change - mean).abs() - (own - mean).abs()
+    lean = (change - own) * mean
+    scatter = (change - mean).abs() - (own - mean).abs()
     error, allowed = closest((worst, _GAPS), *map(_sum_against_chance, (lean, scatter)))
     return worst, worst * allowed / error if 0 < error < math.inf else _GAPS
 

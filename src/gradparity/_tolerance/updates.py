@@ -163,8 +163,11 @@ class UpdateTolerance:
         """See [Note: Small updates]."""
         if tensor.small is None:
             return tensor
-        name, actual, expected = tensor.name, tensor.small, self.expected[tensor.name]
-        error, exemption = measure(actual, expected).error, ""
+        name = tensor.name
+        actual = tensor.small
+        expected = self.expected[tensor.name]
+        error = measure(actual, expected).error
+        exemption = ""
         if self.replays is None:
             ties = 1 + expected.numel() // _ELEMENTS_FOR_A_TIE
             criterion = float((actual != expected).sum()), float(ties)
@@ -172,7 +175,8 @@ class UpdateTolerance:
             criterion = self._against_nearest(name, actual), 1.0
             is_spared = self.replays.may_round_otherwise and criterion[0] > 1
             if is_spared or not self._reference_rounds_to_nearest:
-                criterion, exemption = (self._bias(name, actual), _DEVIATIONS), "other_rounding"
+                criterion = (self._bias(name, actual), _DEVIATIONS)
+                exemption = "other_rounding"
         allowed = _UNEXAMINED_SHARE * tensor.change
         verdict = Verdict(
             *_in_ulps(tensor.verdict.error, criterion),
@@ -197,7 +201,8 @@ class UpdateTolerance:
         """The worst element's distance from the exact result, over what rounding allows."""
         if self.replays is None or self._exact is None:
             return math.inf
-        exact, decay = self._exact[name], self.replays.decay.get(name, 0.0)
+        exact = self._exact[name]
+        decay = self.replays.decay.get(name, 0.0)
         before = self.before[name].to(exact.device)
         if not eps(values.dtype):
             return 0.0
@@ -237,7 +242,8 @@ class UpdateTolerance:
             sums = [(error - allowance).relu().square().sum(), allowance.square().sum()]
             at_worst = [error[index] / ulp[index], allowance[index] / ulp[index]]
             over, total, *element = torch.stack(sums + at_worst).tolist()
-            excess, allowed = excess + over, allowed + total
+            excess = excess + over
+            allowed = allowed + total
             worst = closest(worst, (element[0], element[1]))
         return math.sqrt(excess), math.sqrt(allowed), worst
 
@@ -262,7 +268,8 @@ class UpdateTolerance:
     ) -> None:
         for result in map(replays.perturbed, perturbations):
             for tensor in tensors:
-                name, expected = tensor.name, self.expected[tensor.name]
+                name = tensor.name
+                expected = self.expected[tensor.name]
                 if tensor.small is None:
                     sides = result[name], expected, self.before[name]
                     noise, _, _ = self._excess(*sides, tensor.change, expected.dtype)

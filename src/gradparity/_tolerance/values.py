@@ -160,7 +160,8 @@ class ValueTolerance:
         self, names: Sequence[str], actual: Tensor, expected: Tensor
     ) -> Iterator[Verdict | _Pending]:
         """For each entry of two stacks."""
-        first, elements = first_bound(expected.dtype), expected[0].numel()
+        first = first_bound(expected.dtype)
+        elements = expected[0].numel()
         # Integers are not rounded.
         coarsest = max(self.coarsest_eps, eps(expected.dtype)) if first else 0.0
         if not elements or same_bits(actual, expected):
@@ -170,7 +171,8 @@ class ValueTolerance:
         sketches = cache(partial(sketch_stack, actual, expected))
         smallest = torch.finfo(expected.dtype).tiny * eps(expected.dtype) if first else 0.0
         for index, distance in enumerate(measure_stack(actual, expected)):
-            name, error = names[index], distance.error / (distance.size or 1.0)
+            name = names[index]
+            error = distance.error / (distance.size or 1.0)
             if not error and actual.dtype == expected.dtype:
                 yield self._as_equal(name, expected.dtype, coarsest, bool(distance.size))
             elif name in self.fixed or math.isinf(error) or is_close(distance, first):
@@ -270,7 +272,8 @@ class ValueTolerance:
             return as_it_is
         # Of what is left, only the norm is known. The rows keep their test against their own
         # noise, which includes their jumps.
-        error, size = tensor.distance.error, tensor.distance.size
+        error = tensor.distance.error
+        size = tensor.distance.size
         rest = replace(tensor.distance, error=left * error, offset=0.0, worst_slice=0.0)
         verdict = self._judge(replace(tensor, distance=rest), noise, samples)
         if not verdict.passed:
@@ -284,7 +287,8 @@ class ValueTolerance:
 
     def _judge(self, tensor: _Pending, noise: float, samples: Sequence[Sample]) -> Verdict:
         """Applies the criteria: the whole tensor, its rows and columns, and a common factor."""
-        distance, scale = tensor.distance, tensor.distance.size or 1.0
+        distance = tensor.distance
+        scale = tensor.distance.size or 1.0
         models = self.noise.modelled(tensor.name)
         samples = [*samples, *models]
         noise = max(noise, tensor.least_noise, *(model.noise for model in models))
@@ -360,7 +364,8 @@ def _against_own_noise(
     """The row or column that is worst for its own size and noise, however small it is."""
     if (wide := tensor.distance.wide) is None or not tensor.distance.size:
         return 0.0, math.inf
-    errors, sizes = wide.errors.sqrt(), wide.sizes.sqrt()
+    errors = wide.errors.sqrt()
+    sizes = wide.sizes.sqrt()
     allowed = sizes * max(allowed_share, _GROSS_SLICE_ERROR)
     for sample in samples:
         if sample.slice_noise is not None:

@@ -125,7 +125,8 @@ def _count_on_all_threads() -> Iterator[None]:
         flag = ctypes.c_bool.in_dll(ctypes.CDLL(str(library)), _COUNT_EVERYWHERE)
     except (StopIteration, OSError, ValueError):
         raise moved(f"libc10's {_COUNT_EVERYWHERE}") from None
-    before, flag.value = flag.value, True
+    before = flag.value
+    flag.value = True
     try:
         yield
     finally:
