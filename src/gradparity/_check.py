@@ -31,12 +31,19 @@ from gradparity._launch.launcher import launch
 from gradparity._launch.pickling import Sources, dump_arguments
 from gradparity._listeners import announce
 from gradparity._mesh import Layout, make_layout, require_count
-from gradparity._options import Options, Precision, Reference, require_callable, reuses_ranks
+from gradparity._options import (
+    Options,
+    Precision,
+    Reference,
+    Restart,
+    as_restart,
+    require_callable,
+    reuses_ranks,
+)
 from gradparity._randomness import derive_seed, seed_all
 from gradparity._record.monitor import CollectiveMonitor
 from gradparity._reference.recipe import Recipe
 from gradparity._report.report import Report
-from gradparity._restart import Restart, as_restart
 from gradparity._runs.wrapper import Work, run_check
 
 

@@ -21,9 +21,8 @@ from gradparity._files.guard import private_copy, real_path
 from gradparity._launch.devices import default_world_size, resolve_device
 from gradparity._launch.isolation import keeping_environment
 from gradparity._mesh import make_layout, require_count
-from gradparity._options import Options, Precision, Reference
+from gradparity._options import Options, Precision, Reference, Restart, as_restart
 from gradparity._report.report import Report
-from gradparity._restart import Restart, as_restart
 from gradparity._runs.program import Programs, run_check
 
 _OPTIONS_USED = (

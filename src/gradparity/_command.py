@@ -129,8 +129,7 @@ def _require_usable(parser: _Parser, given: argparse.Namespace) -> None:
 
 def _check(parser: _Parser, given: argparse.Namespace) -> Report:
     from gradparity._check_training import describe_programs, run_programs
-    from gradparity._options import Options
-    from gradparity._restart import Restart
+    from gradparity._options import Options, Restart
 
     restart = None
     if given.restart_after:

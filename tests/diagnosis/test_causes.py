@@ -16,7 +16,7 @@ from catalogue.entries import ADAM, SGD
 from gradparity._diagnosis.advice import ADVICE, BY_STAGE, advice_for
 from gradparity._diagnosis.diagnose import diagnose
 from gradparity._diagnosis.failure import Evidence
-from gradparity._diagnosis.places import shard_factors
+from gradparity._diagnosis.patterns import shard_factors
 from gradparity._findings import STAGES
 from gradparity._mesh import Layout
 from gradparity._shards.assemble import Gathered

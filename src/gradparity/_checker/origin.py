@@ -14,7 +14,7 @@ from gradparity._diagnosis.origin import (
     origin_without_ranks,
     with_pattern,
 )
-from gradparity._diagnosis.places import unless_localized
+from gradparity._diagnosis.patterns import unless_localized
 from gradparity._diagnosis.sites import FIRST_BOUND, Sides
 from gradparity._diagnosis.trace import Trace, TracedPass, tracing, uncompiled_if
 from gradparity._errors import WorkerError

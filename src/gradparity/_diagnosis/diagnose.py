@@ -9,8 +9,12 @@ from itertools import islice
 from torch import Tensor
 
 from gradparity._diagnosis.failure import Evidence, Failure, Mistake, make_failure
-from gradparity._diagnosis.patterns import CLEAR_FACTOR, from_values, if_small_and_scaled
-from gradparity._diagnosis.places import unless_localized
+from gradparity._diagnosis.patterns import (
+    CLEAR_FACTOR,
+    from_values,
+    if_small_and_scaled,
+    unless_localized,
+)
 from gradparity._findings import Finding
 from gradparity._mesh import Layout
 from gradparity._shards.assemble import FullTensor

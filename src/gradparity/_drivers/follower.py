@@ -2,14 +2,18 @@
 
 A new model gets the ranks' first values. Each call returns the ranks' outputs, so that the
 program's own loss code goes on from those. Before each update it gives the checker its turn.
+
+The checker has a thread of its own. So it reads from top to bottom, as it does for a wrapper, and
+is free of whatever the program has switched on where it stands, such as autocast or `no_grad`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from queue import SimpleQueue
 from typing import Any, NoReturn, Protocol
 
 import torch
@@ -20,7 +24,6 @@ from gradparity._drivers.calls import Arguments
 from gradparity._drivers.gradients import BeyondCalls, Read
 from gradparity._drivers.models import Changes, copied
 from gradparity._drivers.sources import FollowedSources
-from gradparity._drivers.turns import Turns
 from gradparity._drivers.watcher import Watcher
 from gradparity._events import Call, Ended
 from gradparity._launch.isolation import keeping_generators
@@ -50,6 +53,35 @@ from gradparity._tolerance.noise import Tensors
 # Outputs that differ by more than this share came from other masks or other statistics.
 _OTHER_OUTPUT = 0.03
 _PROPORTIONAL = 0.01
+
+
+@dataclass
+class Turns:
+    device: torch.device
+    announce: Callable[[bool], None]
+    """Is told whether it is the program's turn, which alone counts towards the time-out."""
+    _for_checker: SimpleQueue[Any] = field(default_factory=SimpleQueue)
+    _for_program: SimpleQueue[Any] = field(default_factory=SimpleQueue)
+
+    def await_program(self) -> Any:
+        return self._for_checker.get()
+
+    def to_program(self, news: Any) -> Any:
+        self._hand_over(is_programs_turn=True)
+        self._for_program.put(news)
+        del news
+        return self._for_checker.get()
+
+    def to_checker(self, news: Any) -> Any:
+        self._hand_over(is_programs_turn=False)
+        self._for_checker.put(news)
+        del news
+        return self._for_program.get()
+
+    def _hand_over(self, is_programs_turn: bool) -> None:
+        if self.device.type == "cuda":  # The two may use different streams.
+            torch.cuda.synchronize(self.device)
+        self.announce(is_programs_turn)
 
 
 class Leader(Protocol):

@@ -22,8 +22,8 @@ from gradparity._drivers.gradients import Read
 from gradparity._drivers.models import copied, parameters_of
 from gradparity._drivers.sources import RankSources
 from gradparity._drivers.starting import join_our_ranks
+from gradparity._drivers.updates import Phase, Window
 from gradparity._drivers.watcher import Watcher
-from gradparity._drivers.window import Phase, Window
 from gradparity._events import (
     AfterBackwardDone,
     AfterStepDone,

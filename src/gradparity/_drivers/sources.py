@@ -12,8 +12,7 @@ import torch
 from gradparity._drivers import first_values
 from gradparity._drivers.draws import Draws
 from gradparity._drivers.handover import DrawHandover, LoaderHandover
-from gradparity._drivers.loaders import Loaders, Pass
-from gradparity._drivers.reads import ReadLog
+from gradparity._drivers.loaders import Loaders, Pass, ReadLog
 from gradparity._reference.following import Lead, Width
 from gradparity._sources import Draw, DrawId, Handed
 

@@ -92,7 +92,7 @@ def _starting_own_worker(ctx: Context, start: Any) -> Any:
 
 def _joins_a_group(function: Any) -> bool:
     """Tells a worker from a helper, such as one that prepares data, by the names in its code."""
-    seen = set()
+    seen: set[object] = set()
     waiting = [function]
     while waiting:
         value = waiting.pop()

@@ -31,8 +31,7 @@ from gradparity._drivers.calls import (
 from gradparity._drivers.gradients import Gradients, Read
 from gradparity._drivers.models import Changes, Models, has_parameters, parameters_of
 from gradparity._drivers.sources import Sources
-from gradparity._drivers.steps import Steps
-from gradparity._drivers.window import Phase, Window
+from gradparity._drivers.updates import Phase, Steps, Window
 from gradparity._drivers.without_gpu import OnTheCpu
 from gradparity._events import Call
 from gradparity._nested import tensors_in

@@ -15,15 +15,15 @@ import signal
 import socket
 import sys
 import traceback
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import psutil
 
-from gradparity._launch.huge_pages import HugePages
 from gradparity._launch.preloading import ALWAYS
 from gradparity._launch.processes import (
     adopt_orphans,
@@ -42,6 +42,10 @@ _PR_SET_PDEATHSIG = 1
 # jemalloc, which Arrow brings along, restarts its own threads after a fork.
 _FORK_SAFE_THREADS = ("jemalloc_bg_thd",)
 _CALLER_POLL_SECONDS = 1.0
+
+_MADV_COLLAPSE = 25
+_HUGE_PAGE = 2 << 20
+_NEW_MODULES_WORTH_A_PASS = 50
 
 
 class Request(NamedTuple):
@@ -235,3 +239,34 @@ def _count_threads() -> int:
         with suppress(OSError):
             count += (task / "comm").read_text().strip() not in _FORK_SAFE_THREADS
     return count
+
+
+@dataclass
+class HugePages:
+    """Moves this process's heap into huge pages, one at a time so that no request waits long.
+
+    Most of a fork, and of an exit, goes on page tables. Without this, each further check in
+    `benchmarks/speed.py` takes about a quarter longer.
+    """
+
+    _pages: list[int] = field(default_factory=list)
+    _modules: int = 0
+
+    def step(self) -> bool:
+        """Whether there was anything left to do. The kernel may decline, which does no harm."""
+        if len(sys.modules) > self._modules + _NEW_MODULES_WORTH_A_PASS:
+            self._modules = len(sys.modules)
+            self._pages = list(_heap_pages())
+        if not self._pages:
+            return False
+        page = ctypes.c_void_p(self._pages.pop())
+        ctypes.CDLL(None).madvise(page, ctypes.c_size_t(_HUGE_PAGE), _MADV_COLLAPSE)
+        return True
+
+
+def _heap_pages() -> Iterator[int]:
+    for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
+        span, permissions, _, _, _, *name = line.split()
+        if permissions == "rw-p" and name in ([], ["[heap]"]):
+            start, end = (int(address, 16) for address in span.split("-"))
+            yield from range(start + -start % _HUGE_PAGE, end - _HUGE_PAGE + 1, _HUGE_PAGE)

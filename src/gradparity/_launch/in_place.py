@@ -12,13 +12,9 @@ import os
 import queue
 import sys
 import threading
-import time
 import traceback
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -41,6 +37,7 @@ from gradparity._launch.isolation import keeping_environment, keeping_generators
 from gradparity._launch.pickling import unpicklable
 from gradparity._launch.processes import private_folders, remove_folders
 from gradparity._launch.rank import Done
+from gradparity._launch.store_channel import StoreChannel, open_channel, polling
 from gradparity._launch.transport import (
     Message,
     as_copy,
@@ -59,11 +56,6 @@ from gradparity._wording import name_ranks
 T = TypeVar("T")
 _Reply = Message | Done | Failure
 
-# A TCPStore refuses values over 8 MiB.
-_CHUNK = 4 << 20
-_SHORTEST_PAUSE = 0.0005
-_LONGEST_PAUSE = 0.05
-_PAUSE_PER_SECOND_WAITED = 0.05
 # After one rank has raised, how long the others may take to do so too, or to reach a message.
 _STRAGGLER_SECONDS = 2.0
 _BLOCKED = (
@@ -88,7 +80,7 @@ def launch_in_place(job: Job, work: Callable[[Launcher], T]) -> T:
             keeping_environment(),
             on_device(device),
             keeping_generators(device),
-            _open_channel() as channel,
+            open_channel() as channel,
         ):
             os.environ.update(job.options.env)
             if dist.get_rank() != 0:
@@ -107,7 +99,7 @@ class _Leader:
     are_ahead = False
     notes = ("The check ran in place, on the ranks of the caller's process group.",)
 
-    def __init__(self, job: Job, device: torch.device, channel: _StoreChannel) -> None:
+    def __init__(self, job: Job, device: torch.device, channel: StoreChannel) -> None:
         self.arguments = job.arguments
         self.device = device
         self.threads = torch.get_num_threads()
@@ -192,7 +184,7 @@ class _Leader:
     def _replies(self, thread: _RankThread) -> dict[int, _Reply]:
         replies: dict[int, _Reply] = {}
         deadline = timeout = self._job.options.timeout
-        for elapsed in _polling(math.inf):
+        for elapsed in polling(math.inf):
             count = len(replies)
             if (own := thread.reply()) is not None:
                 replies[0] = own
@@ -228,7 +220,7 @@ class _Leader:
     def _answers(self, kind: type[T], seconds: float) -> dict[int, T]:
         """Each follower's next answer of one kind, past any reply that came too late."""
         answers: dict[int, T] = {}
-        for _ in _polling(seconds):
+        for _ in polling(seconds):
             for rank in self._followers:
                 while rank not in answers and self._channel.has_message(rank):
                     if isinstance(answer := self._channel.read(rank), kind):
@@ -238,7 +230,7 @@ class _Leader:
         return answers
 
 
-def _follow(job: Job, device: torch.device, channel: _StoreChannel) -> Any:
+def _follow(job: Job, device: torch.device, channel: StoreChannel) -> Any:
     __tracebackhide__ = True
     if not channel.wait(0, _patience_at_entry(job)):
         raise WorkerError(_describe_absence([0]))
@@ -257,11 +249,11 @@ def _follow(job: Job, device: torch.device, channel: _StoreChannel) -> Any:
             return verdict
 
 
-def _follow_until_stopped(thread: _RankThread, channel: _StoreChannel) -> None:
+def _follow_until_stopped(thread: _RankThread, channel: StoreChannel) -> None:
     try:
         while channel.wait(0, math.inf) and channel.read(0)[0] == "advance":
             thread.advance()
-            for _ in _polling(math.inf):
+            for _ in polling(math.inf):
                 if (reply := thread.reply()) is not None:
                     channel.send(0, reply)
                 if reply is not None or channel.has_message(0):
@@ -438,75 +430,3 @@ def _format_stack(thread: threading.Thread) -> str:
         f'  File "{at.f_code.co_filename}", line {line} in {at.f_code.co_name}'
         for at, line in (traceback.walk_stack(frame) if frame else ())
     )
-
-
-@dataclass
-class _StoreChannel:
-    """Ordered messages between ranks through a store, which needs no group and no shared disk."""
-
-    store: Any
-    rank: int
-    job: int
-    _sent: Counter[int] = field(default_factory=Counter)
-    _read: Counter[int] = field(default_factory=Counter)
-
-    def send(self, receiver: int, value: object) -> None:
-        key = self._key(self.rank, receiver, self._sent[receiver])
-        data = to_bytes(value)
-        starts = range(0, len(data), _CHUNK)
-        for index, start in enumerate(starts):
-            self.store.set(f"{key}/{index}", data[start : start + _CHUNK])
-        self.store.set(key, str(len(starts)))
-        self._sent[receiver] += 1
-
-    def has_message(self, sender: int) -> bool:
-        return bool(self.store.check([self._key(sender, self.rank, self._read[sender])]))
-
-    def wait(self, sender: int, seconds: float) -> bool:
-        return any(self.has_message(sender) for _ in _polling(seconds))
-
-    def read(self, sender: int) -> Any:
-        key = self._key(sender, self.rank, self._read[sender])
-        self._read[sender] += 1
-        chunks = [self._pop(f"{key}/{index}") for index in range(int(self._pop(key)))]
-        return from_bytes(b"".join(chunks))
-
-    def _pop(self, key: str) -> bytes:
-        value: bytes = self.store.get(key)
-        self.store.delete_key(key)
-        return value
-
-    def _key(self, sender: int, receiver: int, number: int) -> str:
-        return f"gradparity/{self.job}/{sender}>{receiver}/{number}"
-
-
-@contextmanager
-def _open_channel() -> Iterator[_StoreChannel]:
-    store = compat.connect_to_default_store()
-    rank = dist.get_rank()
-    job = store.add(f"gradparity/jobs/{rank}", 1)
-    channel = _StoreChannel(store, rank, job)
-    path = compat.file_behind(store)
-    if not path:
-        yield channel
-        return
-    # A FileStore only ever grows, so the messages go through another one beside it.
-    beside = Path(f"{path}.gradparity-{job}")
-    size = dist.get_world_size()
-    channel.store = compat.file_store(str(beside), size)
-    try:
-        yield channel
-    finally:
-        channel.store = None
-        # torch leaves the file behind if two ranks let go of it at the same moment.
-        if store.add(f"gradparity/{job}/left", 1) == size:
-            beside.unlink(missing_ok=True)
-
-
-def _polling(seconds: float) -> Iterator[float]:
-    """Yields the time that has passed, ever less often, until `seconds` have."""
-    start = time.monotonic()
-    yield 0.0
-    while (elapsed := time.monotonic() - start) < seconds:
-        time.sleep(min(_LONGEST_PAUSE, _SHORTEST_PAUSE + elapsed * _PAUSE_PER_SECOND_WAITED))
-        yield elapsed

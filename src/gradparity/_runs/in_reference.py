@@ -13,7 +13,6 @@ import torch
 
 from gradparity._checker.backward_stage import PassMismatch
 from gradparity._checker.data_stage import check_rows_after_restart
-from gradparity._checker.first_values import check_new_tensors, require_process_group, unless_read
 from gradparity._checker.inbox import Inbox, Recordings
 from gradparity._checker.origin import find_origin
 from gradparity._checker.plan import Check, Plan, State
@@ -26,20 +25,24 @@ from gradparity._checker.restart_stage import (
 )
 from gradparity._checker.result_stage import check_result
 from gradparity._checker.scorecard import Mismatch, Scorecard, mismatch
-from gradparity._checker.setup_stage import with_set_up
+from gradparity._checker.setup_stage import (
+    check_new_tensors,
+    require_process_group,
+    unless_read,
+    with_set_up,
+)
 from gradparity._checker.step import check_step, update_check
-from gradparity._drivers.follower import Follower
+from gradparity._drivers.follower import Follower, Turns
 from gradparity._drivers.program import Task, run_watched
-from gradparity._drivers.turns import Turns
 from gradparity._errors import CannotCheck, HealthCheckError, WorkerError
 from gradparity._events import BackwardDone, Ended, SetupDone
 from gradparity._findings import Finding
 from gradparity._launch.isolation import on_device
 from gradparity._mesh import Context, Layout
+from gradparity._options import Restart
 from gradparity._reference.dropout import DropoutOff
 from gradparity._reference.following import OtherWidth, Width
 from gradparity._reference.found import FoundReference, OwnUpdate, Stop
-from gradparity._restart import Restart
 from gradparity._runs.outcome import Outcome, conclude_pass, write_outcome
 from gradparity._runs.relay import NOT_WHOLE, Relay
 from gradparity._shards.assemble import Gathered

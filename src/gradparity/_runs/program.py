@@ -24,11 +24,11 @@ from gradparity._launch.forking import preload_next_time
 from gradparity._launch.local import LocalLauncher
 from gradparity._launch.local_ranks import LocalRanks
 from gradparity._mesh import Layout
+from gradparity._options import Restart
 from gradparity._record.monitor import CollectiveMonitor
 from gradparity._reference.following import Width
 from gradparity._report.progress import Progress
 from gradparity._report.report import Report
-from gradparity._restart import Restart
 from gradparity._runs.in_reference import REFERENCE, Work, run_reference
 from gradparity._runs.outcome import Outcome, with_masks_if_possible
 from gradparity._runs.relay import End, Gather, Relaunch, Turn
