@@ -66,7 +66,7 @@ def test_every_public_name_field_and_argument_is_documented():
 
 
 def test_every_stage_cause_and_refusal_is_explained():
-    rows = re.findall(r"^\| `(\w+)` \|", read("failures.md"), re.MULTILINE)
+    rows = re.findall(r"^\| `(\w+)` \|", read("reports.md"), re.MULTILINE)
     assert {*STAGES, *CAUSES, *CAVEATS, *HEALTH_CHECKS} <= set(rows)
     assert ADVICE.keys() == set(CAUSES)
 
