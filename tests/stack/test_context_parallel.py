@@ -163,3 +163,14 @@ def test_torchs_context_parallel_in_a_program():
     assert as_program(wrap, mesh={"cp": 2}).caveats == {}
     report = failure(as_program, partial(wrap, cuts_positions=False), mesh={"cp": 2})
     assert verdict(report)[0] in ("data", "forward", "grad"), report
+
+
+def test_a_mean_of_means_over_unequal_parts_of_the_sequences_is_explained():
+    def padded(step, rank):
+        ids, labels = sequences(step, rank)
+        labels[:, -LENGTH // 4 :] = -100
+        return ids, labels
+
+    first = failure(check, gathered_keys, inputs=padded, mesh={"cp": 2}).findings[0]
+    assert (first.stage, first.cause) == ("loss", "depends_on_split"), first
+    assert "1.5 on rank 0, 3 on rank 1" in first.detail

@@ -17,6 +17,7 @@ from torch import Tensor
 from gradparity._checker.backward_stage import Backward
 from gradparity._checker.plan import Check, State, rewound
 from gradparity._checker.pooling import pooled
+from gradparity._diagnosis.failure import Mistake
 from gradparity._diagnosis.trace import tracing
 from gradparity._events import AfterStepDone
 from gradparity._reference.passes import End
@@ -71,7 +72,8 @@ def check_buffers(
         noise = Noise(expected[dp_rank], buffers.replays(dp_rank, expected[dp_rank]))
         rule = ValueTolerance(noise, eps(check.plan.precision.compute), check.tolerances)
         results = compare(actual, expected[dp_rank], rule)
-        card.conclude("buffer", step, results, actual, expected[dp_rank], check.evidence())
+        evidence = check.evidence(mistakes=partial(buffers.mistakes, dp_rank))
+        card.conclude("buffer", step, results, actual, expected[dp_rank], evidence)
         by_dp_rank.append(results)
     card.score("buffer", step, worst_of(*by_dp_rank))
 
@@ -164,6 +166,12 @@ class _Buffers:
                 for own, values in zip(chosen, by_rank, strict=True):
                     own[name] = values[name]
         return chosen
+
+    def mistakes(self, dp_rank: int) -> Iterator[Mistake]:
+        ends = self.backward.rank_ends
+        if self.backward.replay.reading.is_joined:
+            detail = "it is that of the rank's own batch, though forward takes the rows of all"
+            yield Mistake("depends_on_split", detail, self._finished(ends[dp_rank % len(ends)]))
 
     def _other_readings(
         self, names: Collection[str], was_broadcast: bool

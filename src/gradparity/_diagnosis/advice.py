@@ -251,6 +251,7 @@ BY_STAGE = {
             "Each rank keeps a statistic of its own rows: all-reduce it before it is used, as "
             "SyncBatchNorm does."
         ),
+        "depends_on_split": "Update it from the statistic that was pooled, as forward uses it.",
         "missing": "The ranks never update it: look for eval mode, or a write that goes to a copy.",
         "unexpected": "Only the ranks change it: look for a forward or a hook that only they run.",
         "unknown": (

@@ -111,6 +111,17 @@ def in_another_order(actual: Tensor, expected: Tensor, dim: int) -> float:
     return _of_split([actual], expected, dim).error
 
 
+def counterpart(part: Tensor, whole: Tensor, other: Tensor) -> Tensor | None:
+    """The slices of `other` that lie where `part` lies in `whole`, if it is cut along one dim."""
+    if part.dim() != whole.dim():
+        return None
+    dims = [dim for dim in range(part.dim()) if part.size(dim) != whole.size(dim)]
+    if len(dims) != 1:
+        return None
+    _, places = _nearest(_keys(part, dims[0]), _keys(whole, dims[0]))
+    return other.index_select(dims[0], places)
+
+
 def distance_of(actual: Tensor, expected: Tensor) -> Distance:
     if same_bits(actual, expected):  # as most are before the origin, and far cheaper to show
         return Distance(0.0, 0.0, 0.0, 0.0)

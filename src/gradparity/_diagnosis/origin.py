@@ -6,18 +6,21 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from gradparity._diagnosis.alignment import in_another_order
+from gradparity._diagnosis.alignment import counterpart, in_another_order
 from gradparity._diagnosis.patterns import CLEAR_FACTOR
 from gradparity._diagnosis.sites import FIRST_BOUND, Sides
 from gradparity._diagnosis.trace import Site, Trace
 from gradparity._findings import Finding, Origin
 from gradparity._tolerance.compare import MARGIN
+from gradparity._tolerance.distance import measure_whole
 from gradparity._wording import some
 
 # Fewer elements can fit a pattern by chance.
 _MANY_ELEMENTS = 16
 # A tensor that is nearer than this could fit a pattern by chance, in its last bits.
 _CLEARLY_OFF = 1e-3
+# Factors that are each known to a thousandth differ if they are this far apart.
+_UNEVEN = 4e-3
 _IN_FORWARD = ("forward", "loss")
 _FORWARD, _BACKWARD, _UNSURE, _LOSS = range(4)
 
@@ -145,7 +148,30 @@ def _in_loss(finding: Finding, sides: Sides, what: str) -> Start:
         detail += f" The first that differs at all is that of {_called(module)}."
         return Start((_UNSURE, 0), Origin(module, detail))
     detail = f"Every module's output is right, so look at {what}."
-    return Start((_LOSS, 0), Origin(None, detail), is_in_loss=True)
+    return Start((_LOSS, 0), Origin(None, detail), _uneven_weights(sides), is_in_loss=True)
+
+
+def _uneven_weights(sides: Sides) -> Pattern | None:
+    """A mean of means gives each rank's part of the output a gradient with a factor of its own."""
+    site = next(site for site in reversed(sides.values) if site.side == "output")
+    values = sides.pair(site, False)
+    grads = sides.pair(site, True)
+    if values is None or grads is None or values[0].keys() != grads[0].keys():
+        return None
+    factors = {}
+    for rank, part in values[0].items():
+        expected = counterpart(part, values[1], grads[1])
+        if expected is None or expected.numel() < _MANY_ELEMENTS:
+            return None
+        distance = measure_whole(grads[0][rank], expected)
+        if distance.residual > _CLEARLY_OFF * distance.size:
+            return None
+        if distance.size:
+            factors[rank] = 1 + distance.offset
+    if not factors or math.isclose(min(factors.values()), max(factors.values()), rel_tol=_UNEVEN):
+        return None
+    listed = some(f"{factor:.4g} on rank {rank}" for rank, factor in factors.items())
+    return Pattern("depends_on_split", f"each rank's part counts by another factor ({listed})")
 
 
 def _in_backward(findings: Sequence[Finding], sides: Sides) -> Start:
@@ -230,7 +256,9 @@ def _pattern(site: Site, sides: Sides, is_grad: bool) -> Pattern | None:
         factor = 1 + distance.offset
         return Pattern("scaled", f"{what}, which is {factor:.6g} times the reference's", factor)
     actual = next(iter(parts.values())) / (sides.grad_factor if is_grad else 1)
-    for dim in () if is_near else range(expected.dim()):
+    if is_near:
+        return None
+    for dim in range(expected.dim()):
         left = in_another_order(actual, expected, dim)
         if MARGIN * left < found.error and not sides.is_off(site, is_grad, left):
             return Pattern("permuted", f"{what}, which is in another order along dim {dim}")

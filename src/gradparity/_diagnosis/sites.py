@@ -49,7 +49,9 @@ class Sides:
     @cached_property
     def grad_factor(self) -> float:
         """What the ranks' backward starts with. A pipeline, for one, divides only at the end."""
-        for site in reversed(self.own.values) if self.is_cut else ():
+        if not self.is_cut:
+            return 1.0
+        for site in reversed(self.own.values):
             if (pair := self.pair(site, True)) is None:
                 continue
             fits = []
