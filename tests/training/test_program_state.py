@@ -169,3 +169,58 @@ def test_a_waived_gradient_is_followed():
     assert (
         fails(program(step=step), "grad", options=Options(waive=["scaled:0.*"])).name == "2.weight"
     )
+
+
+class InBuffers(nn.Module):
+    """An average that has no parameters."""
+
+    def __init__(self, model):
+        super().__init__()
+        for index, param in enumerate(model.parameters()):
+            self.register_buffer(f"shadow{index}", param.detach().clone())
+
+    def forward(self, model, share):
+        for shadow, param in zip(self.buffers(), model.parameters(), strict=True):
+            shadow.lerp_(param.detach(), share)
+
+
+def with_buffers(share, keeps=lambda rank: True):
+    kept = {}
+
+    def optim(model):
+        kept["count"] = nn.Module()
+        kept["count"].register_buffer("rows", torch.zeros(()))
+        if keeps(dist.get_rank()):
+            kept["average"] = InBuffers(model)
+        return torch.optim.AdamW(model.parameters(), 0.01)
+
+    def between(ctx, model):
+        kept["count"].rows += ctx.rank + ctx.world_size
+        if "average" in kept:
+            kept["average"](model, share(ctx))
+
+    return program(optim=optim, between=between, steps=3)
+
+
+def test_an_average_in_buffers_is_compared_and_a_count_of_each_rank_is_not():
+    passes(with_buffers(lambda ctx: 0.1))
+    passes(with_buffers(lambda ctx: 0.1, keeps=lambda rank: rank == 0))
+    first = fails(with_buffers(lambda ctx: 0.1 * ctx.world_size), "buffer", step=0)
+    assert first.name == "InBuffers.shadow0"
+    assert fails(with_buffers(lambda ctx: 0.1 * (ctx.rank == 0)), "buffer", step=0).ranks == (1,)
+
+
+def test_an_average_with_statistics_that_only_the_first_rank_keeps():
+    def averaging(share):
+        kept = []
+
+        def between(ctx, model):
+            if ctx.rank == 0:
+                kept[:] = kept or [copy.deepcopy(model.module)]
+                for average, param in zip(kept[0].parameters(), model.parameters(), strict=True):
+                    average.data.lerp_(param.data, share(ctx))
+
+        return program(lambda: mlp(nn.BatchNorm1d(16)), between=between, steps=3)
+
+    passes(averaging(lambda ctx: 0.1))
+    fails(averaging(lambda ctx: 0.1 * ctx.world_size), "after_step")

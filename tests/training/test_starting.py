@@ -145,6 +145,9 @@ for each in workers:
 def test_a_script_that_starts_a_process_for_each_rank(script):
     passes(script(PROCESSES.format("rank")))
     fails(script(PROCESSES.format(0)), "data", "duplicated_data")
+    one = PROCESSES.format("rank").replace("range(size)", "range(1)")
+    with pytest.raises(gp.WorkerError, match="starts 1 worker, but this run has 2 ranks"):
+        gp.check_training(script(one))
 
 
 def test_a_script_that_is_written_for_gpus(script):

@@ -53,7 +53,9 @@ def check_buffers(
     everyone = check.gathered(by_rank)
     own = [check.buffers_of(by_rank, dp_rank) for dp_rank in dp_ranks]
     expected = buffers.expected(own, was_broadcast)
-    _keep_first_rank_only(check, buffers, step, everyone, expected)
+    if check.reference.is_program:
+        _keep_first_rank_only(check, buffers, step, everyone, expected)
+        _leave_to_those_that_keep_them(everyone, own, expected)
     differing = [n for n in expected[0] if n in everyone and everyone[n].unequal_replicas]
     start = backward.replay.rank_starts[0].buffers
     differing = [name for name in differing if name in expected[-1]]
@@ -86,8 +88,6 @@ def _keep_first_rank_only(
     expected: Sequence[dict[str, Tensor]],
 ) -> None:
     """What a program does between two updates is seen once, from the first rank's buffers."""
-    if check.reference.reads_buffers_in_hooks:
-        return
     differing = {n for n in expected[0] if n in everyone and everyone[n].unequal_replicas}
     copies = sorted(differing & buffers.changed_by_hooks)
     # Only if there is something to copy from that rightly differs between the ranks.
@@ -95,6 +95,15 @@ def _keep_first_rank_only(
     if check.card.exempt("first_rank_only", "buffer", step, copies, evidence=has_source):
         for name, values in itertools.product(copies, expected[1:]):
             values.pop(name)
+
+
+def _leave_to_those_that_keep_them(
+    everyone: Gathered, by_dp_rank: Sequence[Gathered], expected: Sequence[dict[str, Tensor]]
+) -> None:
+    """A program may keep a module, such as an average, on rank 0 alone."""
+    for actual, values in zip(by_dp_rank, expected, strict=True):
+        for name in [name for name in values if name in everyone and name not in actual]:
+            del values[name]
 
 
 def _remark_on_differing(check: Check, buffers: "_Buffers", names: Sequence[str]) -> set[str]:

@@ -293,9 +293,9 @@ def is_ordinary(value: object) -> TypeGuard[Tensor]:
 
 
 def on_new_modules(notify: Callable[[nn.Module], None]) -> None:
-    """For each that gets a parameter, and for each copy, which gets them all at once."""
+    """For each that gets a parameter or a buffer, and for each copy, which gets them at once."""
 
-    def on_parameter(module: nn.Module, name: str, param: Any) -> None:
+    def on_tensor(module: nn.Module, name: str, tensor: Any) -> None:
         if not torch.compiler.is_compiling():
             notify(module)
 
@@ -306,7 +306,8 @@ def on_new_modules(notify: Callable[[nn.Module], None]) -> None:
 
         return watched
 
-    nn.modules.module.register_module_parameter_registration_hook(on_parameter)
+    nn.modules.module.register_module_parameter_registration_hook(on_tensor)
+    nn.modules.module.register_module_buffer_registration_hook(on_tensor)
     wrap(nn.Module, "__setstate__", wrapper)
 
 
@@ -389,12 +390,13 @@ def work_of(process: Any) -> Any:
     return process._target or type(process)
 
 
-def mark_as_ended(process: Any) -> None:
+def mark_as_ended(process: Any, on_join: Callable[[], int]) -> None:
+    """`on_join` gives its exit code."""
     process._popen = SimpleNamespace(
         pid=None,
         returncode=0,
         poll=lambda *flags: 0,
-        wait=lambda timeout=None: 0,
+        wait=lambda timeout=None: on_join(),
         terminate=lambda: None,
         kill=lambda: None,
         close=lambda: None,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
@@ -83,19 +84,30 @@ class Models:
 
     def add_idle(self) -> None:
         """Those that the program keeps, and has neither called nor trained, such as an average."""
-        if not any(module not in self._known and has_parameters(module) for module in self._made):
+        if not any(self._has_weights(each) for each in self._made if each not in self._known):
             return
         parents = _parents()
         known = len(self._found)
         for module in list(self._made):
             root = _outermost(module, parents)
-            if module in self._known or root in self._known or not has_parameters(root):
+            if module in self._known or root in self._known or not self._has_weights(root):
                 continue
             if all(compat.is_ordinary(shards.local_part(param)) for param in root.parameters()):
                 self._add(root)
         self._made.clear()
         for model in self._found[known:]:
             model.is_idle = True
+
+    def _has_weights(self, module: nn.Module) -> bool:
+        """An average may keep them as buffers. Other buffers, as a metric's, rightly differ."""
+        if has_parameters(module):
+            return True
+        shapes = Counter(tuple(buffer.shape) for buffer in module.buffers())
+        for model in self._found:
+            trained = [slot for slot in model.reader.slots().values() if slot.trained.requires_grad]
+            if trained and Counter(tuple(slot.full_shape()) for slot in trained) <= shapes:
+                return True
+        return False
 
     def idle_names(self, optimizers: Iterable[Any]) -> set[str]:
         """The weights that nothing trains, and the buffers of the models that are merely kept."""
@@ -213,6 +225,8 @@ class Models:
         parameters: frozenset[Any] = frozenset(name[len(path) :].lstrip(".") for name in aliases)
         if kind == _LOOSE:  # Their names say nothing, and a flat partition must match no other.
             parameters = frozenset((n, s.value().shape) for n, s in reader.slots().items())
+        elif not parameters:
+            parameters = frozenset(reader.buffers())
         if kind is None:
             innermost = [m for m, name in names.of_modules(root).items() if not name][-1]
             kind = type(innermost).__name__.removeprefix("FSDP") or "FSDP"
@@ -222,7 +236,7 @@ class Models:
                 self._found[self._found.index(model)] = _Model(root, reader, path, model.key, kind)
                 return
         known = {id(param) for model in self._found for param in model.reader.trained()}
-        if not known.issuperset(map(id, reader.trained())):
+        if not reader.slots() or not known.issuperset(map(id, reader.trained())):
             self._found.append(_Model(root, reader, path, ModelKey(parameters, len(alike)), kind))
 
 

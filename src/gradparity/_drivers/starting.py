@@ -11,7 +11,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial, wraps
 from importlib.machinery import PathFinder
-from itertools import count
 from multiprocessing.process import BaseProcess
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -65,27 +64,36 @@ def _run_own_worker(
     daemon: bool = False,
     start_method: str = "spawn",
 ) -> Any:
-    if nprocs != ctx.world_size:
-        raise RuntimeError(
-            f"The program starts {counted(nprocs, 'worker')}, but this run has "
-            f"{counted(ctx.world_size, 'rank')}. {_FOLLOW_THE_CHECK} If it counts the GPUs, "
-            "check it on the CPU."
-        )
+    _require_a_worker_for_each_rank(ctx, nprocs)
     fn(ctx.rank, *args)
     return None if join else SimpleNamespace(join=lambda *args, **kwargs: True)
 
 
+def _require_a_worker_for_each_rank(ctx: Context, workers: int) -> None:
+    if workers != ctx.world_size:
+        raise RuntimeError(
+            f"The program starts {counted(workers, 'worker')}, but this run has "
+            f"{counted(ctx.world_size, 'rank')}. {_FOLLOW_THE_CHECK} If it counts the GPUs, "
+            "check it on the CPU."
+        )
+
+
 def _starting_own_worker(ctx: Context, start: Any) -> Any:
     """For a program that starts a `multiprocessing.Process` for each rank, in their order."""
-    numbers = count()
+    workers: list[Any] = []
+
+    def on_join() -> int:
+        _require_a_worker_for_each_rank(ctx, len(workers))
+        return 0
 
     def start_or_run(process: Any) -> None:
         if not _joins_a_group(work_of(process)):
             start(process)
             return
-        if next(numbers) == ctx.rank:
+        if len(workers) == ctx.rank:
             process.run()
-        mark_as_ended(process)
+        workers.append(process)
+        mark_as_ended(process, on_join)
 
     return start_or_run
 

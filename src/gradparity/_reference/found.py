@@ -117,7 +117,7 @@ class FoundReference(ReferenceModel):
     next: Stop | None = None
     """Once the program has gone on from it."""
     is_last: bool = False
-    reads_buffers_in_hooks: bool = False
+    is_program: bool = True
     _twins: dict[int, Any] = field(default_factory=dict)
     _has_stepped: bool = False
 

@@ -34,8 +34,8 @@ class ReferenceModel(ABC):
     replayer: Replayer
     arithmetic: Arithmetic
     can_repeat_update: bool = True
-    reads_buffers_in_hooks: bool = True
-    """Whether a hook that is run again computes anew from the buffers that it finds."""
+    is_program: bool = False
+    """Of a program's hooks there is only what they changed, so they cannot be run again."""
     written_weights: Tensors = field(default_factory=dict)
     """Those that a program has changed between the start of its pass and its update."""
     _replica_states: dict[int, "OptimizerState"] = field(default_factory=dict)
