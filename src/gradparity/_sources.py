@@ -117,7 +117,8 @@ class Handed:
     """Whether it got rows that are not shown to come from its own data set."""
     is_incomplete: bool = False
     """Whether it went on with some samples or labels of its own."""
-    has_joined_draws: bool = False
+    joined_draws: set[int] = field(default_factory=set)
+    """For the draws that it got from several ranks, the number of rows of one rank."""
     has_spare_draws: bool = False
     """Whether the ranks drew rows that it did not ask for."""
     shared: list[str] = field(default_factory=list)

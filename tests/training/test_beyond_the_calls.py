@@ -207,3 +207,28 @@ def test_equal_losses_do_not_show_that_the_weights_are_even():
 
     build = lambda: HidesItsLoss(*dropping())  # noqa: E731
     fails(program(build, batch=batch, loss=lambda model, batch: model(batch)), "grad", step=1)
+
+
+class PassesBackMore(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 1.3
+
+
+def test_a_wrong_gradient_of_the_input_does_not_hide_in_a_gradient_penalty():
+    def with_gradient_penalty(model, batch):
+        scores = model(batch.requires_grad_())
+        (slopes,) = torch.autograd.grad(scores.sum(), batch, create_graph=True)
+        return scores.mean() + (slopes.norm(dim=1) - 1).square().mean()
+
+    def spoiled(model):
+        if is_split():
+            model.register_forward_pre_hook(lambda _, args: PassesBackMore.apply(*args))
+        return DDP(model)
+
+    passes(program(loss=with_gradient_penalty))
+    fails(program(wrap=spoiled, loss=with_gradient_penalty), "grad", step=0)

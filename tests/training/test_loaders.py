@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.nn.functional import all_gather
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import (
     DataLoader,
@@ -288,3 +289,32 @@ def test_the_place_in_a_shuffled_epoch_across_a_restart():
     waived = Options(waive=["other_data", "repeated_data", "unseen_data", "unseen_loss"])
     report = passes(lost, options=waived, **restart)
     assert "waived" in {each.kind for each in report.exemptions}
+
+
+def contrastive(gather):
+    def train(ctx):
+        join(ctx)
+        torch.manual_seed(0)
+        model = DistributedDataParallel(mlp(nn.Dropout(0.1)))
+        optimizer = torch.optim.AdamW(model.parameters())
+        torch.manual_seed(ctx.rank)
+        data = Pairs(32)
+        for x, _ in DataLoader(data, 16 // ctx.world_size, sampler=DistributedSampler(data)):
+            first, second = model(torch.cat([x, x + torch.randn_like(x) / 10])).chunk(2)
+            scores = first @ torch.cat(gather(second.contiguous())).T
+            labels = torch.arange(len(x)) + ctx.rank * len(x)
+            update(model, optimizer, F.cross_entropy(scores, labels))
+            optimizer.zero_grad()
+
+    return train
+
+
+def test_a_gather_outside_autograd_in_a_loss_over_two_noisy_views():
+    def without_gradients(own):
+        parts = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+        dist.all_gather(parts, own.detach())
+        parts[dist.get_rank()] = own
+        return parts
+
+    passes(contrastive(all_gather))
+    fails(contrastive(without_gradients), "grad", step=0)

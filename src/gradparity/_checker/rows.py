@@ -90,6 +90,8 @@ class Rows:
 
     def difference(self) -> str:
         lost = sum((Counter(self.reference) - Counter(self.together)).values())
+        if not lost:
+            return self.other_size()
         return f"the ranks lack {lost} of the reference's {counted(len(self.reference), 'row')}"
 
 

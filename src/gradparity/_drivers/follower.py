@@ -225,7 +225,7 @@ class Follower(Watcher):
         buffers = self.models.buffers()
         written = self._after_calls.find(buffers) if self.window.calls else []
         handed = self.sources.end_update(self._rows.are_all_taken())
-        is_misplaced = handed.has_joined_draws and not self._rows.is_in_turns
+        is_misplaced = not all(map(self._rows.fit_draws_of, handed.joined_draws))
         self._beyond.note_edits(grads.raw.values())
         own = OwnUpdate(
             model=self.models.collection,

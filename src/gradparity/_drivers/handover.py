@@ -341,7 +341,8 @@ class DrawHandover:
                     self.handed.shared.append(line)
                 if not self._seen.isdisjoint(ids) and own.id not in self._own_seen:
                     self.handed.repeated.append(line)
-                self.handed.has_joined_draws |= len(turn.draws) > 1
+                if len(turn.draws) > 1:
+                    self.handed.joined_draws.add(len(turn.draws[0].values))
                 self._seen |= ids
             columns = zip(*([draw.values, *draw.given] for draw in turn.draws), strict=True)
             part = [torch.cat(each)[turn.taken :][:count] for each in columns]

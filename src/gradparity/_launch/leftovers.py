@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import io
 import logging
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -160,6 +161,8 @@ def _copies_of(module: ModuleType) -> Iterator[_Copy]:
 
 
 def _holds_settings(value: Any) -> bool:
+    if value is os.environ:  # Each check sets it anew, under whatever name a module has it.
+        return False
     return not callable(value) and not issubclass(type(value), ModuleType | logging.Logger)
 
 

@@ -233,8 +233,8 @@ class Rows:
     """The rows of the ranks' calls in one update. Each is given out once."""
 
     calls: Sequence[RankCall]
-    is_in_turns: bool = True
-    """Whether the reference has had them in the order in which draws are joined."""
+    _orders: list[tuple[list[Row], list[Row]]] = field(default_factory=list)
+    """For each call of the reference, the rows that it had, and those that were next."""
     _taken: set[Row] = field(default_factory=set)
 
     @classmethod
@@ -257,7 +257,7 @@ class Rows:
             for pads_left in (False, True)[: 1 + is_ragged]:
                 values = [_padded(each.call.inputs[place], tensor, pads_left) for each in sources]
                 if rows := self._matching(tensor, sources, values):
-                    self.is_in_turns &= rows == self._free(sources)[: len(rows)]
+                    self._orders.append((rows, self._free(sources)[: len(rows)]))
                     return self._take(rows, is_ragged, pads_left)
         return None
 
@@ -275,6 +275,18 @@ class Rows:
         count = _count(own)
         rows = self._free(sources)[:count]
         return self._take(rows) if count and len(rows) == count else None
+
+    def fit_draws_of(self, count: int) -> bool:
+        """Whether the reference had the rows in the order in which draws of this size are joined.
+
+        That is rank after rank or, in a call that stacks several views of a batch, view after view.
+        """
+        turn = {call: index for index, call in enumerate(self.calls)}
+
+        def by_view(row: Row) -> tuple[int, int]:
+            return row[1] // count, turn[row[0]]
+
+        return all(had in (free, sorted(free, key=by_view)) for had, free in self._orders)
 
     def are_all_taken(self) -> bool:
         return not self._free(each for each in self.calls if each.call.output_grads)
