@@ -90,6 +90,8 @@ PARTS = {
 
 @pytest.mark.parametrize("name", PARTS)
 def test_parts(name):
+    if name == "scripted attention" and not hasattr(torch.jit, "script"):
+        pytest.skip("This version of torch has no TorchScript.")
     parts = {"loss": reconstruct} | PARTS[name]
     passes(program(**parts))
 
