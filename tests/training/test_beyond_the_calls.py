@@ -182,15 +182,19 @@ class CountsSomeRows(nn.Sequential):
         return errors[x[:, 0] != 0].mean()
 
 
-def test_a_mean_of_unequal_means_that_begins_at_a_later_step():
+def uneven_from(first, kind):
+    """From that step on, one row of rank 0 does not count."""
+
     def batch(ctx, step):
         whole = rows(step)
-        whole[0, 0] *= step < 2
+        whole[0, 0] *= step < first
         return whole.chunk(ctx.world_size)[ctx.rank]
 
-    build = lambda: CountsSomeRows(*dropping())  # noqa: E731
-    train = program(build, batch=batch, loss=lambda model, batch: model(batch), steps=3)
-    fails(train, "grad", "depends_on_split", step=2)
+    return program(lambda: kind(*dropping()), batch=batch, loss=lambda model, x: model(x), steps=3)
+
+
+def test_a_mean_of_unequal_means_that_begins_at_a_later_step():
+    fails(uneven_from(2, CountsSomeRows), "grad", "depends_on_split", step=2)
 
 
 class HidesItsLoss(CountsSomeRows):
@@ -200,13 +204,7 @@ class HidesItsLoss(CountsSomeRows):
 
 
 def test_equal_losses_do_not_show_that_the_weights_are_even():
-    def batch(ctx, step):
-        whole = rows(step)
-        whole[0, 0] *= step < 1
-        return whole.chunk(ctx.world_size)[ctx.rank]
-
-    build = lambda: HidesItsLoss(*dropping())  # noqa: E731
-    fails(program(build, batch=batch, loss=lambda model, batch: model(batch)), "grad", step=1)
+    fails(uneven_from(1, HidesItsLoss), "grad", step=1)
 
 
 class PassesBackMore(torch.autograd.Function):
