@@ -93,6 +93,15 @@ def settle_attention_order(device: torch.device) -> None:
         torch._C._set_sdp_priority_order(before)
 
 
+def settle_device_guard() -> None:
+    """Without a GPU, the first fake tensor, such as DTensor makes, installs a stand-in for CUDA.
+
+    In torch 2.11 that belongs to the thread, and crashes the process once the thread has ended.
+    """
+    if not torch.cuda.is_available():
+        torch._C._ensureCUDADeviceGuardSet()
+
+
 def read_default_device() -> str | None:
     """Without its index. Unlike `torch.get_default_device`, this does not touch CUDA."""
     modes = torch.overrides._get_current_function_mode_stack()

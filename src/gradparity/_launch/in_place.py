@@ -72,6 +72,7 @@ def launch_in_place(job: Job, work: Callable[[Launcher], T]) -> T:
     """Only rank 0 calls `work`. Every rank gets its result or its exception."""
     __tracebackhide__ = True
     _require_fit(job)
+    compat.settle_device_guard()  # Here, since the thread of each program ends.
     with on_device(device := callers_device(job.device)):
         flags = compat.read_flags()
         compiler = compat.read_compiler_settings()
