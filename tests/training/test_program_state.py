@@ -207,6 +207,7 @@ def test_an_average_in_buffers_is_compared_and_a_count_of_each_rank_is_not():
     passes(with_buffers(lambda ctx: 0.1, keeps=lambda rank: rank == 0))
     first = fails(with_buffers(lambda ctx: 0.1 * ctx.world_size), "buffer", step=0)
     assert first.name == "InBuffers.shadow0"
+    fails(with_buffers(lambda ctx: 0.1 * ctx.world_size, keeps=lambda rank: rank == 0), "buffer")
     assert fails(with_buffers(lambda ctx: 0.1 * (ctx.rank == 0)), "buffer", step=0).ranks == (1,)
 
 

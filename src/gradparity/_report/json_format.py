@@ -71,6 +71,10 @@ def read_report(kind: type["Report"], content: bytes, source: str) -> "Report":
             raise ValueError(f"its format version must be 1 or more, but is {version!r:.40}")
         for older in range(version, VERSION):
             document = _MIGRATIONS[older](document)
+        # Even those with a default, or a file that has lost its caveats would be a clean pass.
+        for field in dataclasses.fields(kind):
+            if field.name not in document:
+                raise ValueError(f"report has no {field.name!r}")
         # Not strict, which lets it read "NaN", and the 1 that other tools make of 1.0.
         report = msgspec.convert(document, kind, strict=False, dec_hook=_read_dtype)
         _require_consistent(report)
@@ -114,6 +118,9 @@ def _require_consistent(report: "Report") -> None:
         raise ValueError("losses and reference_losses differ in length")
     if not len(report.sharding) == len(report.collectives) == len(report.memory):
         raise ValueError("sharding, collectives and memory differ in their number of ranks")
+    for index, finding in enumerate(report.findings):
+        if finding.step < 0:
+            raise ValueError(f"findings[{index}].step must be a whole number, 0 or more")
     for each in report.comparisons:
         if each.error > each.tolerance and not report.findings:
             raise ValueError("it has an error above its tolerance, but has no findings")
