@@ -1,10 +1,11 @@
 """The caches that real programs need stay usable while the user's files are protected."""
 
+import pytest
 import torch
 import transformers
 from torch.nn.parallel import DistributedDataParallel
 
-from kit.processes import write
+from kit.processes import run_python, write
 from kit.programs import join, passes
 
 COMMIT = "0" * 40
@@ -41,3 +42,28 @@ def test_a_compiled_model_from_the_hugging_face_cache(tmp_path, monkeypatch):
 
     assert passes(train).steps == 2
     assert checkpoint.read_text() == "a week of training"
+
+
+def test_installed_files_are_looked_up_without_the_guard(tmp_path):
+    """With nobody to answer, each call that is held fails."""
+    script = """
+        import os, pathlib, shutil, sys
+        from gradparity._files import seccomp
+
+        if (listener := seccomp.install()) is None:
+            sys.exit(3)
+        os.close(listener)
+        assert pathlib.Path(shutil.__file__).exists() and os.path.lexists(shutil.__file__)
+        assert not os.path.exists(__file__) and not os.path.exists(".")
+        assert os.stat in os.supports_follow_symlinks
+
+        class Accessor:
+            stat = os.stat
+
+        assert Accessor().stat(shutil.__file__).st_size
+        os._exit(0)
+    """
+    code, output = run_python(write(tmp_path / "script.py", script), cwd=tmp_path)
+    if code == 3:
+        pytest.skip("this system cannot hold a call")
+    assert code == 0, output

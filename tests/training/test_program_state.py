@@ -9,10 +9,22 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 from gradparity import Options, Restart
-from kit.programs import fails, is_split, join, mlp, own_part, passes, program, reconstruct, update
+from kit.programs import (
+    fails,
+    is_split,
+    join,
+    mlp,
+    own_part,
+    passes,
+    program,
+    reconstruct,
+    rows,
+    update,
+)
 
 
 def published():
@@ -225,3 +237,30 @@ def test_an_average_with_statistics_that_only_the_first_rank_keeps():
 
     passes(averaging(lambda ctx: 0.1))
     fails(averaging(lambda ctx: 0.1 * ctx.world_size), "after_step")
+
+
+@pytest.mark.parametrize("is_clamped", [False, True])
+@pytest.mark.parametrize("moment", ["after_backward", "after_step"])
+def test_replicas_along_a_model_axis_may_not_part_by_a_write(moment, is_clamped):
+    """By one rounding, as an update that is lost at a low learning rate does."""
+
+    def wrap(model):
+        mesh = init_device_mesh(model[0].weight.device.type, (dist.get_world_size(),))
+        return parallelize_module(model, mesh, {"0": ColwiseParallel(), "2": RowwiseParallel()})
+
+    @torch.no_grad()
+    def write(model, now):
+        if now == moment and is_clamped:
+            model[0].bias.clamp_(max=0.1)
+        if now == moment and dist.get_rank() == 1:
+            bias = model[2].bias.to_local()
+            bias.copy_(bias.nextafter(2 * bias))
+
+    def step(model, optimizer, loss):
+        loss.backward()
+        write(model, "after_backward")
+        optimizer.step()
+        write(model, "after_step")
+
+    train = program(wrap=wrap, batch=lambda ctx, number: rows(number), step=step)
+    assert fails(train, moment, "replicas_differ", step=0).name == "2.bias"

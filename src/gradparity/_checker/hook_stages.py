@@ -1,6 +1,6 @@
 """The `after_backward` and `after_step` stages: the user's hook, run from the ranks' state."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -176,6 +176,8 @@ def check_written_weights(
     plain.load_params(written)
     expected = plain.values()
     results = _compare(check, actual, expected, lambda _: expected, check.card.has_drift)
+    left_alone = expected.keys() - written.keys()
+    results = _exact_unless_averaged(actual, expected, results, left_alone, check.card.has_drift)
     evidence = check.evidence(before=state.params.tensors())
     check.card.conclude("after_backward", step, results, actual, expected, evidence)
     plain.load_params(actual.tensors())
@@ -209,10 +211,16 @@ def check_after_step(
                 redraw = partial(_after_step_redrawn, check, step, before)
                 rule = QuantizedTolerance(rule, before, expected, gaps, redraw)
             results = compare(seen, expected, rule, len(model_ranks) > 1)
-            if not reference.has_hook("after_step"):
-                results = _with_shards_exact(seen, expected, results)
             if not all(result.passed for result in results):
                 results = _with_pooled_buffers(check, backward, seen, again, results)
+            left_alone = set(expected)
+            if reference.has_hook("after_step"):
+                # Over shards, a hook that has changed nothing here may round otherwise.
+                parted = [result.name for result in results if result.replicas > 1]
+                left_alone = {n for n in parted if not _differ({n: expected[n]}, before)}
+            results = _exact_unless_averaged(
+                seen, expected, results, left_alone, len(model_ranks) > 1
+            )
             evidence = check.evidence(before=before)
             check.card.conclude("after_step", step, results, seen, expected, evidence)
         by_replica.append(results)
@@ -221,16 +229,27 @@ def check_after_step(
     return actual
 
 
-def _with_shards_exact(actual: Gathered, expected: Tensors, results: list[Result]) -> list[Result]:
+def _exact_unless_averaged(
+    actual: Gathered,
+    expected: Tensors,
+    results: list[Result],
+    left_alone: Container[str],
+    first_replica_only: bool,
+) -> list[Result]:
     """Where the plain model leaves a weight alone, only a mean of its copies may round it.
 
-    In half precision, the tolerance for that is as large as a whole update.
+    The tolerance for that can be as large as a whole update. A mean needs several copies, and
+    leaves them equal.
     """
-    held_once = {}
-    for name in (result.name for result in results if result.passed and result.verdict.error):
-        if sum(size_of(shard) for _, shard in actual[name].shards) == expected[name].numel():
-            held_once[name] = expected[name]
-    exact = {each.name: each for each in compare(actual, held_once, partial(exactly, held_once))}
+    unaveraged = {}
+    for result in results:
+        name = result.name
+        if name in left_alone and result.passed and result.verdict.error:
+            held = sum(size_of(shard) for _, shard in actual[name].shards)
+            if held == expected[name].numel() or result.replicas > 1:
+                unaveraged[name] = expected[name]
+    compared = compare(actual, unaveraged, partial(exactly, unaveraged), first_replica_only)
+    exact = {result.name: result for result in compared}
     return [exact.get(result.name, result) for result in results]
 
 

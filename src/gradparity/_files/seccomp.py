@@ -15,7 +15,8 @@ import struct
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from functools import update_wrapper
+from typing import Any, NamedTuple
 
 from gradparity._files.access import Access, Action, opening
 
@@ -130,6 +131,8 @@ _SYNC_WAKE_UP = 1
 _NO_NEW_PRIVILEGES = 38
 _WORKING_DIRECTORY = -100
 _LONGEST_PATH = 4096
+# A lookup that starts at this descriptor is not held. It is none, so the path must be absolute.
+_UNHELD = -4242
 _NOTICE = struct.Struct("QIIiIQ6Q")
 _REPLY = struct.Struct("QqiI")
 _FIRST_KERNEL = (5, 5)  # It can let a held call go on.
@@ -160,7 +163,38 @@ def install() -> int | None:
         return None
     with suppress(OSError):  # From Linux 6.6 on, this makes each answer several times faster.
         fcntl.ioctl(listener, _SET_FLAGS, _SYNC_WAKE_UP)
+    _spare_installed_files()
     return listener
+
+
+class _Stat:
+    """`os.stat` or `os.lstat`. Like those, and unlike a function, it does not become a method."""
+
+    def __init__(self, original: Callable[..., os.stat_result]) -> None:
+        update_wrapper(self, original)
+        self._original = original
+        self._installed = f"{sys.prefix}/lib", f"{sys.base_prefix}/lib"
+
+    def __call__(self, path: Any, **options: Any) -> os.stat_result:
+        name = os.fspath(path) if isinstance(path, os.PathLike) else path
+        if isinstance(name, str) and name.startswith(self._installed):
+            options["dir_fd"] = _UNHELD
+        return self._original(path, **options)
+
+
+def _spare_installed_files() -> None:
+    """The mirror has no part in these lookups, and transformers makes one for each installed file.
+
+    With one guard for all processes, they made its import take five times as long.
+    """
+    for name in ("stat", "lstat"):
+        original = getattr(os, name)
+        sparing = _Stat(original)
+        setattr(os, name, sparing)
+        setattr(sys.modules["posix"], name, sparing)  # for importlib
+        for able in (os.supports_fd, os.supports_dir_fd, os.supports_follow_symlinks):
+            if original in able:
+                able.add(sparing)
 
 
 def _filter() -> Iterator[bytes]:
@@ -171,6 +205,11 @@ def _filter() -> Iterator[bytes]:
     yield instruction(_JUMP_IF_EQUAL, _ARCHITECTURES[_MACHINE], if_true=1)
     yield instruction(_RETURN, _FAIL | errno.ENOSYS)  # A 32-bit program has other numbers.
     yield instruction(_LOAD, 0)
+    yield instruction(_JUMP_IF_EQUAL, _number(_LOOKUPS["newfstatat"]) or 0, if_false=4)
+    yield instruction(_LOAD, 16)  # The first argument.
+    yield instruction(_JUMP_IF_EQUAL, ctypes.c_uint32(_UNHELD).value, if_false=1)
+    yield instruction(_RETURN, _ALLOW)
+    yield instruction(_RETURN, _NOTIFY)
     for calls, outcome in ((_WRITES | _LOOKUPS, _NOTIFY), (_WITHHELD, _FAIL | errno.ENOSYS)):
         for call in calls.values():
             if (number := _number(call)) is not None:
