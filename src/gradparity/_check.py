@@ -28,7 +28,7 @@ from gradparity._launch.contract import Job
 from gradparity._launch.devices import callers_device, default_world_size, resolve_device
 from gradparity._launch.isolation import Isolation, keeping_environment
 from gradparity._launch.launcher import launch
-from gradparity._launch.pickling import Sources, dump_arguments
+from gradparity._launch.pickling import SourceFiles, dump_arguments
 from gradparity._listeners import announce
 from gradparity._mesh import Layout, make_layout, require_count
 from gradparity._options import (
@@ -44,7 +44,7 @@ from gradparity._randomness import derive_seed, seed_all
 from gradparity._record.monitor import CollectiveMonitor
 from gradparity._reference.recipe import Recipe
 from gradparity._report.report import Report
-from gradparity._runs.wrapper import Work, run_check
+from gradparity._runs.wrapper import WrapperWork, run_check
 
 
 def check_parity(
@@ -153,7 +153,7 @@ def check_parity(
             reuses_ranks=reuses_ranks(options) and "memory" not in probes and restart is None,
             ranks_only=("dist_wrapper",),
         )
-        report = _launch(Work(plan, default_world_size() is not None, resumption), job)
+        report = _launch(WrapperWork(plan, default_world_size() is not None, resumption), job)
     return deliver(report)
 
 
@@ -192,7 +192,7 @@ def _resumption(
     load = restart.load or partial(load_checkpoint, reshards=layout != before)
     for name, function in {"Restart(save=...)": save, "Restart(load=...)": load}.items():
         require_signature(name, function, "model, ctx", "model")
-        dump_arguments({name: function}, Sources())
+        dump_arguments({name: function}, SourceFiles())
     with Janitor() as janitor:
         folder = janitor.new_folder()
         saving = Checkpointing(save, folder, False)
@@ -200,7 +200,7 @@ def _resumption(
         yield Resumption(restart.after, layout, read_for(layout), saving, loading)
 
 
-def _launch(work: Work, job: Job) -> Report:
+def _launch(work: WrapperWork, job: Job) -> Report:
     __tracebackhide__ = True
     try:
         return launch(job, partial(run_check, work))

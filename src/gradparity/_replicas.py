@@ -168,8 +168,8 @@ def _sort_into_bundles(
         for weight in weights:
             param = weight.slot.trained
             if id(param) in settings:
-                own = settings[id(param)].values.items()
-                values = {f"{key} of {weight.name}{of}": value for key, value in own}
+                items = settings[id(param)].values.items()
+                values = {f"{key} of {weight.name}{of}": value for key, value in items}
                 # The shards of a weight must be stepped alike too.
                 add(f"settings{of}", _with_all_shards(weight.place), weight, values)
             if id(param) in held:
@@ -242,8 +242,10 @@ def _explain(
     if not rtol:
         differing = [versions[:_MOST_VERSIONS] for versions in differing[:_MOST_VERSIONS]]
     firsts = [holders[0] for versions in differing for holders in versions]
-    own = {index: _details(bundles[index]) for rank, index in firsts if rank == dist.get_rank()}
-    details = _from_all(own, group)
+    of_this_rank = {
+        index: _details(bundles[index]) for rank, index in firsts if rank == dist.get_rank()
+    }
+    details = _from_all(of_this_rank, group)
     by_name: dict[str, Finding] = {}
     for versions in differing:
         held = [details[holders[0][0]][holders[0][1]] for holders in versions]
@@ -284,10 +286,10 @@ def _compare(
     for name in dict.fromkeys(name for details in held for name in details):
         holders: dict[str, list[int]] = defaultdict(list)
         details = {}
-        for version, own in zip(held, ranks, strict=True):
+        for version, with_version in zip(held, ranks, strict=True):
             detail = version.get(name, absent)
             details[detail.checksum] = detail
-            holders[detail.checksum] += own
+            holders[detail.checksum] += with_version
         common, *others = sorted(holders, key=lambda total: -len(holders[total]))
         errors = {other: _difference(details[other], details[common]) for other in others}
         others = [other for other in others if not rtol or not errors[other] <= rtol]

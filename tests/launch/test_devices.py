@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from gradparity import run_on_ranks
 from gradparity._launch import devices
-from gradparity._launch.pickling import Sources, dumps, loads
+from gradparity._launch.pickling import SourceFiles, dumps, loads
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -103,7 +103,7 @@ def test_under_torchrun_the_reference_takes_a_spare_gpu(machine, torchrun, local
 
 def test_a_device_in_a_callable_becomes_the_ranks_own(machine):
     device, bare = gpu(0), torch.device("cuda")
-    pickled = dumps(lambda: (device, bare), Sources())
+    pickled = dumps(lambda: (device, bare), SourceFiles())
     machine.current = 5
     assert loads(pickled)() == (gpu(5), bare)
 

@@ -15,6 +15,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from gradparity._checker.readings import FP32_STRENGTH, GAP_MARGIN, LEAST_GAP
 from gradparity._checker.repeats import Passes, own_tag
 from gradparity._checker.replay import Reading, StepReplay
 from gradparity._reference.arithmetic import Arithmetic, rounding_unit
@@ -28,14 +29,8 @@ from gradparity._tolerance.compare import eps, first_bound
 from gradparity._tolerance.distance import common_factor, folded_together, gap, norm
 from gradparity._tolerance.noise import Perturbation
 
-# The loss code cannot be replayed, so its noise is not measured. In fp32 this much is allowed.
-LEAST_GAP = 1e-4
 # Each side rounds the gradient of an output once.
 _ROUNDINGS = 2
-# A gap must be this many times the noise. It is measured once, with a perturbation that is strong
-# enough to flip the units that another batch size flips.
-_MARGIN = 4
-_FP32_STRENGTH = 64
 # Weights are real if what they explain is this share of what they leave, or more.
 _WEIGHTS_EXPLAIN = 0.5
 # Losses that differ by this share show weights that are off by a thousandth.
@@ -127,8 +122,8 @@ def _at_the_outputs(passes: Passes, replay: StepReplay) -> Answer:
     for each in calls:
         keys = [key for key in actual if key[0] == each.key]
         if keys:
-            own = {key: asked[key] for key in keys if key in asked}
-            parts.append(common_factor(own, {key: actual[key] for key in keys}))
+            of_call = {key: asked[key] for key in keys if key in asked}
+            parts.append(common_factor(of_call, {key: actual[key] for key in keys}))
     close = max(first_bound(torch.float32), coarsest)
     # Per part the factor is far sharper than the residual, which has every element's rounding.
     is_even = all(abs(weight - factor) <= close * abs(factor) for weight, _ in parts)
@@ -243,11 +238,11 @@ def _by_weights(passes: Passes, replay: StepReplay, done: Pass) -> Answer:
     is_weighted = explained > max(LEAST_GAP, rounding, _WEIGHTS_EXPLAIN * left)
     residual = left if is_weighted else even
     if residual > LEAST_GAP:
-        unit = max(_FP32_STRENGTH * eps(torch.float32), rounding_unit(replay.own_dtype))
+        unit = max(FP32_STRENGTH * eps(torch.float32), rounding_unit(replay.own_dtype))
         moved = run(
             own_start, replace(replay.arithmetic, perturbation=Perturbation(0, 1), unit=unit)
         )
-        if residual > _MARGIN * gap({"": moved}, {"": target}):
+        if residual > GAP_MARGIN * gap({"": moved}, {"": target}):
             return _unexplained(passes, quiet, residual)
     if not is_weighted:
         return Answer(factor=snapped(factor, max(rounding, residual)))

@@ -65,7 +65,7 @@ class Backward:
     fingerprints: Mapping[str, Tensor]
     actual: Gathered | None
     """The ranks' gradients; `None` if they cannot be seen, or overflowed."""
-    own: Mapping[str, Tensor] | None
+    reference_grads: Mapping[str, Tensor] | None
     """The reference's gradients, kept only where the ranks' cannot take their place."""
     overflowed: bool
     deferred: Deferred | None
@@ -74,7 +74,7 @@ class Backward:
 
     def release_gradients(self) -> None:
         self.actual = None
-        self.own = None
+        self.reference_grads = None
         self.deferred = None
 
     @contextmanager
@@ -154,7 +154,7 @@ def check_batches(check: Check, state: State, events: Sequence[BackwardDone]) ->
     backward.deferred = deferred
     backward.written = done.ends[0].params
     if deferred is not None:
-        backward.own = attempt.done.grads
+        backward.reference_grads = attempt.done.grads
     return backward
 
 
@@ -206,7 +206,7 @@ def conclude(
         with_gradient=frozenset({*grads, *with_gradient}),
         fingerprints=fingerprints(grads.items()),
         actual=actual,
-        own=grads if actual is None else None,
+        reference_grads=grads if actual is None else None,
         overflowed=False,
         deferred=None,
         written={},
@@ -263,14 +263,14 @@ def _best_attempt(
     candidates = []
     further = []
     if batch == "auto" and question.may_have_other_readings():
-        own = distance(per_rank, question.per_rank)
-        candidates.append((own, per_rank))
-        if own > first_bound(torch.float32):
+        from_per_rank = distance(per_rank, question.per_rank)
+        candidates.append((from_per_rank, per_rank))
+        if from_per_rank > first_bound(torch.float32):
             for reading in question.other_readings():
                 replay = replace(per_rank, reading=reading)
                 done = replay.try_run()
                 # Its noise may be far larger, and must not excuse ranks that are further from it.
-                if done is not None and (other := distance(replay, done)) < own:
+                if done is not None and (other := distance(replay, done)) < from_per_rank:
                     candidates.append((other, replay))
                 elif done is not None:
                     further.append(replay)

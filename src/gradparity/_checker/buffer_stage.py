@@ -51,11 +51,11 @@ def check_buffers(
         return
     dp_ranks = range(check.layout.dp_size)
     everyone = check.gathered(by_rank)
-    own = [check.buffers_of(by_rank, dp_rank) for dp_rank in dp_ranks]
-    expected = buffers.expected(own, was_broadcast)
+    held = [check.buffers_of(by_rank, dp_rank) for dp_rank in dp_ranks]
+    expected = buffers.expected(held, was_broadcast)
     if check.reference.is_program:
         _keep_first_rank_only(check, buffers, step, everyone, expected)
-        _leave_to_those_that_keep_them(everyone, own, expected)
+        _leave_to_those_that_keep_them(everyone, held, expected)
     differing = [n for n in expected[0] if n in everyone and everyone[n].unequal_replicas]
     start = backward.replay.rank_starts[0].buffers
     differing = [name for name in differing if name in expected[-1]]
@@ -69,7 +69,7 @@ def check_buffers(
         rounds.append((0, must_agree | constant))
     by_dp_rank = []
     for dp_rank, shared in rounds:
-        sources = {n: everyone if n in shared else own[dp_rank] for n in expected[dp_rank]}
+        sources = {n: everyone if n in shared else held[dp_rank] for n in expected[dp_rank]}
         actual = {name: source[name] for name, source in sources.items() if name in source}
         noise = Noise(expected[dp_rank], buffers.replays(dp_rank, expected[dp_rank]))
         rule = ValueTolerance(noise, eps(check.plan.precision.compute), check.tolerances)
@@ -172,8 +172,8 @@ class _Buffers:
             if self.check.card.exempt(
                 "pooled_buffer", "buffer", step, [name], evidence=True, detail=detail
             ):
-                for own, values in zip(chosen, by_rank, strict=True):
-                    own[name] = values[name]
+                for reading, values in zip(chosen, by_rank, strict=True):
+                    reading[name] = values[name]
         return chosen
 
     def mistakes(self, dp_rank: int) -> Iterator[Mistake]:
@@ -187,22 +187,22 @@ class _Buffers:
     ) -> Iterator[tuple[str, Sequence[Tensors]]]:
         backward = self.backward
         count = self.check.layout.dp_size
-        own = [self._finished(end) for end in backward.rank_ends]
+        apart = [self._finished(end) for end in backward.rank_ends]
         if backward.replay.reading.is_joined:
             mixed = self._of_modules_that_mix_rows(names)
             yield (
                 "the rank's own batch",
-                [{n: t for n, t in b.items() if n not in mixed} for b in own],
+                [{n: t for n, t in b.items() if n not in mixed} for b in apart],
             )
         for description, end in backward.pooled_ends():
             yield description, [self._finished(end)] * count
         if self.changed_by_hooks:
             yield (
                 "the mean of the ranks'",
-                [pooled(own, lambda name, values: values.mean(0))] * count,
+                [pooled(apart, lambda name, values: values.mean(0))] * count,
             )
         if was_broadcast:
-            yield "the first rank's batch, which it broadcast", [own[0]] * count
+            yield "the first rank's batch, which it broadcast", [apart[0]] * count
 
     def _of_modules_that_mix_rows(self, names: Collection[str]) -> set[str]:
         """Such as a synchronised norm, which computes something else on one rank's rows alone."""
@@ -214,9 +214,9 @@ class _Buffers:
                 with tracing(plain.model, plain.names) as trace:
                     self.check.reference.replayer.run([start], replay.arithmetic, backward=False)
                 outputs.append({name: shard.data for name, shard in trace.outputs.items()})
-        own, joined = outputs
+        apart, joined = outputs
         owners = {name: name.rpartition(".")[0] for name in names}
-        return {name for name, at in owners.items() if _differs(own.get(at), joined.get(at))}
+        return {name for name, at in owners.items() if _differs(apart.get(at), joined.get(at))}
 
     def change_the_loss(self, names: Collection[str]) -> bool:
         """Gives them very different values, since a small change may flip no discrete choice."""
@@ -302,21 +302,23 @@ def _is(tensor: Tensor | None, other: Tensor) -> bool:
 def _error(name: str, actual: Sequence[Gathered], expected: Sequence[Tensors]) -> float:
     """The worst over the data ranks, relative to the buffer's size."""
     worst = 0.0
-    for ranks, own in zip(actual, expected, strict=True):
+    for ranks, values in zip(actual, expected, strict=True):
         replicas = ranks[name].replicas if name in ranks else ()
-        if not replicas or name not in own or replicas[0].tensor.shape != own[name].shape:
+        if not replicas or name not in values or replicas[0].tensor.shape != values[name].shape:
             return math.inf
-        if own[name].numel() and not same_bits(replicas[0].tensor.to(own[name].device), own[name]):
-            distance = measure(replicas[0].tensor, own[name])
+        if values[name].numel() and not same_bits(
+            replicas[0].tensor.to(values[name].device), values[name]
+        ):
+            distance = measure(replicas[0].tensor, values[name])
             worst = max(worst, distance.error / (distance.size or 1.0))
     return worst
 
 
-def _differs(own: Tensor | None, joined: Tensor | None) -> bool:
+def _differs(apart: Tensor | None, joined: Tensor | None) -> bool:
     """Whether the first rank's rows come out otherwise when the other ranks' follow them."""
-    if own is None or joined is None or not own.dim() or not own.numel():
+    if apart is None or joined is None or not apart.dim() or not apart.numel():
         return False
-    if joined[: len(own)].shape != own.shape:
+    if joined[: len(apart)].shape != apart.shape:
         return False
-    distance = measure(own, joined[: len(own)])
-    return distance.error > max(_OUTPUT_BOUND, MARGIN * eps(own.dtype)) * distance.size
+    distance = measure(apart, joined[: len(apart)])
+    return distance.error > max(_OUTPUT_BOUND, MARGIN * eps(apart.dtype)) * distance.size

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from gradparity._checker.asking import (
-    LEAST_GAP,
     Answer,
     ask,
     ask_of_some,
@@ -27,6 +26,7 @@ from gradparity._checker.backward_stage import Attempt
 from gradparity._checker.data_stage import Data
 from gradparity._checker.first_pass import comparable, first_pass
 from gradparity._checker.gradients import judge_grads, value_rule, with_zeros
+from gradparity._checker.readings import LEAST_GAP
 from gradparity._checker.repeats import CannotRepeat, Passes, repeats_in
 from gradparity._checker.replay import Reading, StepReplay, units_for
 from gradparity._checker.scorecard import Mismatch
@@ -49,6 +49,8 @@ _ONE_PROCESS = "the pass of one process"
 # Gradients that differ by this share of their norm need no replay to be told from rounding.
 _GROSS = 0.3
 _SAMPLED_TENSORS = 15
+# A reading is clearly nearer to the ranks if it leaves no more than this share of the error.
+_CLEARLY_NEARER = 0.75
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,8 @@ def best_reading(passes: Passes, data: Data, actual: Gathered | None) -> Tried:
     assert actual is not None
     # Its noise is far larger, and must not excuse ranks that are further from it.
     ranks = actual.tensors()
+    if _is_as_wrong_for_one_process(passes, tried, ranks):
+        return tried
     is_nearer = _scatter(ranks, passes.own.grads) < _scatter(ranks, tried.attempt.expected)
     if is_nearer or gap(ranks, passes.own.grads) < gap(ranks, tried.attempt.expected):
         joined = _as_one_process(passes, actual)
@@ -104,6 +108,21 @@ def best_reading(passes: Passes, data: Data, actual: Gathered | None) -> Tried:
         if not joined.passed:
             return replace(joined, per_rank=tried.per_rank)
     return tried
+
+
+def _is_as_wrong_for_one_process(passes: Passes, tried: Tried, ranks: Tensors) -> bool:
+    """Whether only gradients have failed, and one process's are not clearly nearer to those."""
+    attempt = tried.attempt
+    if not attempt.has_right_loss or tried.answer.gap:
+        return False
+    names = {result.name for result in attempt.failed_grads} & ranks.keys()
+
+    def distance(grads: Tensors) -> float:
+        return gap(ranks, {name: grads[name] for name in names}, names)
+
+    if not names or not names <= passes.own.grads.keys():
+        return False
+    return distance(passes.own.grads) > _CLEARLY_NEARER * distance(attempt.expected)
 
 
 def _repeats_own_calls(passes: Passes, replay: StepReplay) -> bool:
@@ -324,10 +343,10 @@ def differs_by_chance(passes: Passes) -> bool:
     return is_random or has_batch_norm(passes) or passes.check.history.has_other_inputs
 
 
-def _difference(own: Tensors, replayed: Tensors) -> dict[str, Tensor]:
+def _difference(whole_values: Tensors, replayed: Tensors) -> dict[str, Tensor]:
     differences = {
         name: value - replayed[name].to(value) if name in replayed else value
-        for name, value in own.items()
+        for name, value in whole_values.items()
         if value.is_floating_point() or value.is_complex()
     }
     if not differences:
@@ -347,8 +366,8 @@ def _typical_factor(actual: Gathered, grads: Tensors, remainder: Tensors | None 
     names = [name for name in comparable(actual, grads) if grads[name].numel() >= FEW_ELEMENTS]
     factors = []
     for name in sorted(names, key=lambda name: grads[name].numel())[:_SAMPLED_TENSORS]:
-        own = ranks[name].to(grads[name].device) - (remainder or {}).get(name, 0)
-        factor, residual = common_factor({name: own}, {name: grads[name]})
+        from_calls = ranks[name].to(grads[name].device) - (remainder or {}).get(name, 0)
+        factor, residual = common_factor({name: from_calls}, {name: grads[name]})
         if 0 < factor < math.inf:
             factors.append((residual, factor))
     # A gradient that is zero in theory is all noise, and has any factor.

@@ -18,9 +18,6 @@ from dataclasses import replace
 import torch
 
 from gradparity._checker import health
-from gradparity._checker.asking import (
-    LEAST_GAP,
-)
 from gradparity._checker.backward_stage import (
     Attempt,
     Backward,
@@ -32,6 +29,7 @@ from gradparity._checker.backward_stage import (
 from gradparity._checker.call_readings import Tried, best_reading, differs_by_chance
 from gradparity._checker.data_stage import Data, check_data
 from gradparity._checker.plan import Check, State
+from gradparity._checker.readings import LEAST_GAP
 from gradparity._checker.repeats import Passes, repeats_in
 from gradparity._checker.replay import Reading
 from gradparity._checker.scorecard import Mismatch, mismatch

@@ -157,8 +157,8 @@ class FailedPass:
             return True
         mean = Mean(len(self._own_samples), dtype)
         ranks = self.actual.tensors()
-        for own in self._own_samples.values():
-            for name, grad in own.items():
+        for sample in self._own_samples.values():
+            for name, grad in sample.items():
                 mean.add(name, grad.clone())
         fits = [
             likeness(sketch(ranks[name], self.expected[name]), sketch(grad, self.expected[name]))
@@ -174,13 +174,13 @@ class FailedPass:
             yield Mistake("depends_on_split", detail, replay.outputs(replay.run(self.as_split)))
         for detail, weights in self._miscounts:
             pairs = zip(replay.rank_starts, weights, strict=True)
-            starts = [replace(start, weights=own) for start, own in pairs]
+            starts = [replace(start, weights=counts) for start, counts in pairs]
             yield Mistake("not_accumulated", detail, replay.outputs(replay.run(starts)))
         # A mode that changed the gradients would have changed the loss.
         if self.has_same_forward:
             return
         for training, mode in ((False, "eval"), (True, "train")):
-            if any(own["training"] != training for own in replay.rank_starts[0].attributes):
+            if any(saved["training"] != training for saved in replay.rank_starts[0].attributes):
                 starts = [_in_mode(start, training) for start in replay.reading.starts]
                 detail = f"the plain model gives the same in {mode} mode"
                 try:
@@ -313,4 +313,4 @@ def _describe_weights(weights: Sequence[float]) -> str:
 
 
 def _in_mode(start: Start, training: bool) -> Start:
-    return replace(start, attributes=[own | {"training": training} for own in start.attributes])
+    return replace(start, attributes=[saved | {"training": training} for saved in start.attributes])

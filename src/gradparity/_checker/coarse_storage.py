@@ -39,14 +39,14 @@ class RoundedAway:
         if self.least_share is not None and self.least_share <= _MOSTLY:
             return
         pushed = unmoved = 0
-        for name, own in settings.items():
+        for name, setting in settings.items():
             param = params[name]
-            if param.grad is None or not own.values.get("lr"):
+            if param.grad is None or not setting.values.get("lr"):
                 continue
             has_gradient = plain_data(param.grad) != 0
             pushed += int(has_gradient.sum())
             is_half = param.dtype in (torch.bfloat16, torch.float16)
-            if is_half and own.classes[0].startswith(_FORGETFUL):
+            if is_half and setting.classes[0].startswith(_FORGETFUL):
                 values = plain_data(param)
                 unmoved += int((has_gradient & (values == before[name].to(values))).sum())
         if pushed:
@@ -127,8 +127,8 @@ def with_quantized_state_explained(
     """The first update uses no stored state. Later ones show that the two sides store it apart."""
 
     def explained(finding: Finding) -> Finding:
-        own = states.get(finding.name, {}).values()
-        expected = any(isinstance(value, Tensor) and is_quantized(value) for value in own)
+        state = states.get(finding.name, {}).values()
+        expected = any(isinstance(value, Tensor) and is_quantized(value) for value in state)
         ranks = [view.state[finding.name] for view in views if finding.name in view.state]
         if any(summary.is_quantized != expected for summary in ranks):
             side = "in the reference" if expected else "on the ranks"

@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gradparity._checker.plan import Check
-from gradparity._checker.rows import Rows, read_rows, rows_of
+from gradparity._checker.rows import ComparedRows, read_rows, rows_of
 from gradparity._checker.scorecard import Mismatch, mismatch
 from gradparity._events import BackwardDone, Call, UpdateDone
 from gradparity._findings import Comparison
@@ -84,7 +84,7 @@ def check_rows_after_restart(
     before = [_data_of(event) for event in killed]
     if list(map(rows_of, calls)) == list(map(rows_of, before)):
         return
-    rows = read_rows(calls, [call for own in before for call in own])
+    rows = read_rows(calls, [call for rank_calls in before for call in rank_calls])
     if rows is None or (len(events) != len(killed) and set(rows.together) == set(rows.reference)):
         return
     detail = "" if check.history.hands_over else "the ranks read other rows than they would have"
@@ -110,22 +110,24 @@ def adopt_scaled_rate(check: Check, events: Sequence[UpdateDone]) -> None:
         return
     if reference.own.handed.widened is None and not history.follows_some_ranks:
         return
-    own = {
+    reference_rates = {
         name: settings.values.get("lr") or 0.0 for name, settings in reference.settings().items()
     }
     rates = [
         (name, settings.values.get("lr"))
         for event in events
         for name, settings in event.optimizer.settings.items()
-        if own.get(name)
+        if reference_rates.get(name)
     ]
-    ratios = [(rate or 0.0) / own[name] for name, rate in rates]
+    ratios = [(rate or 0.0) / reference_rates[name] for name, rate in rates]
     if not ratios:
         return
     factors = check.layout.dp_size, math.sqrt(check.layout.dp_size)
     is_scaled = any(all(math.isclose(r, each, rel_tol=1e-6) for r in ratios) for each in factors)
     history.had_same_rate = not is_scaled
-    if check.card.exempt("scaled_rate", "update", events[0].step, own, evidence=is_scaled):
+    if check.card.exempt(
+        "scaled_rate", "update", events[0].step, reference_rates, evidence=is_scaled
+    ):
         for name, rate in rates:
             reference.group_of(name)["lr"] = rate
         check.card.caveat(
@@ -160,7 +162,7 @@ def _require_distinct_inputs(check: Check, events: Sequence[BackwardDone]) -> No
         check.card.fail(mismatch("data", events[0].step, "rows", twins, "duplicated_data", detail))
 
 
-def _require_right_width(own: OwnUpdate, rows: Rows, is_partial: bool) -> None:
+def _require_right_width(own: OwnUpdate, rows: ComparedRows, is_partial: bool) -> None:
     """See `Width`."""
     if own.handed.widened and not rows.agree and rows.other_size():
         raise OtherWidth(Width.OWN)
@@ -177,12 +179,12 @@ def _check_samples(
     used = _count_elements(call for rank in ranks for call in _data_of(events[rank]))
     cuts_batches = used < _USED_TWICE * _count_elements(own_calls) and not handed.is_incomplete
     keeps_to_them = True
-    for own, everyones in handed.epochs:
+    for reference, everyones in handed.epochs:
         by_rank = {rank: everyones[rank] for rank in ranks if rank in everyones}
-        if fault := find_fault(own, by_rank, cuts_batches):
+        if fault := find_fault(reference, by_rank, cuts_batches):
             check.card.fail(mismatch("data", step, "samples", by_rank, *fault))
         else:
-            keeps_to_them &= not leaves_own_samples(own, by_rank)
+            keeps_to_them &= not leaves_own_samples(reference, by_rank)
     return keeps_to_them
 
 
@@ -190,7 +192,9 @@ def _count_elements(calls: Iterable[Call]) -> int:
     return sum(tensor.numel() for call in calls for tensor in call.inputs.values())
 
 
-def _remember(check: Check, events: Sequence[BackwardDone], rows: Rows, handed: Handed) -> None:
+def _remember(
+    check: Check, events: Sequence[BackwardDone], rows: ComparedRows, handed: Handed
+) -> None:
     step = events[0].step
     earlier = check.history.add(step, rows, are_the_ranks=bool(handed.repeated))
     if earlier is not None and any(event.repeats_order for event in events):
@@ -205,7 +209,7 @@ def _remember(check: Check, events: Sequence[BackwardDone], rows: Rows, handed: 
 
 
 def _fault(
-    check: Check, step: int, rows: Rows, own: OwnUpdate, is_partial: bool
+    check: Check, step: int, rows: ComparedRows, own: OwnUpdate, is_partial: bool
 ) -> Mismatch | None:
     """`None` if the ranks may merely have drawn another batch of the right size."""
     history = check.history
@@ -242,7 +246,9 @@ def _fault(
     return None
 
 
-def _remark(check: Check, step: int, handed: Handed, is_shown: bool, partial: Rows | None) -> None:
+def _remark(
+    check: Check, step: int, handed: Handed, is_shown: bool, partial: ComparedRows | None
+) -> None:
     card = check.card
     card.exempt("handed_over", "data", step, ["rows"], evidence=handed.has_changed or not is_shown)
     card.caveat(
@@ -281,32 +287,34 @@ class Fault(NamedTuple):
     detail: str
 
 
-def find_fault(own: Epoch, by_rank: Mapping[int, Epoch], cuts_batches: bool) -> Fault | None:
+def find_fault(reference: Epoch, by_rank: Mapping[int, Epoch], cuts_batches: bool) -> Fault | None:
     """`by_rank` has the data ranks. `cuts_batches` says that each may use a part of its batches."""
-    if own.order is None or any(epoch.order is None for epoch in by_rank.values()):
+    if reference.order is None or any(epoch.order is None for epoch in by_rank.values()):
         return None
     distinct = distinct_epochs(by_rank)
-    is_smaller = all(epoch.batch_size < own.batch_size for epoch in by_rank.values())
+    is_smaller = all(epoch.batch_size < reference.batch_size for epoch in by_rank.values())
     if len(distinct) < len(by_rank) and (is_smaller or not cuts_batches):
         batches = [epoch.first_batch for epoch in by_rank.values()]
         twins = [rank for rank, epoch in by_rank.items() if batches.count(epoch.first_batch) > 1]
         return Fault("duplicated_data", f"{name_ranks(twins)} read the same samples")
     is_shared_out = all(epoch.is_shared_out(len(distinct)) for epoch in distinct.values())
-    if len(distinct) > 1 and is_shared_out and (detail := _other_data_sets(own, distinct)):
+    if len(distinct) > 1 and is_shared_out and (detail := _other_data_sets(reference, distinct)):
         return Fault("other_data", detail)
     if len({epoch.data.whole() for epoch in distinct.values()}) > 1:
         return None  # Each rank has a file of its own, and its indices say nothing.
-    return _in_the_orders(own, distinct)
+    return _in_the_orders(reference, distinct)
 
 
-def leaves_own_samples(own: Epoch, by_rank: Mapping[int, Epoch]) -> bool:
+def leaves_own_samples(reference: Epoch, by_rank: Mapping[int, Epoch]) -> bool:
     """Whether the ranks read samples that one process holds out."""
-    if not own.is_whole_order or len(set(own.order or ())) != own.data.size:
+    if not reference.is_whole_order or len(set(reference.order or ())) != reference.data.size:
         return False
-    return not set(own.order or ()).issuperset(i for e in by_rank.values() for i in e.order or ())
+    return not set(reference.order or ()).issuperset(
+        i for e in by_rank.values() for i in e.order or ()
+    )
 
 
-def _other_data_sets(own: Epoch, by_rank: Mapping[int, Epoch]) -> str:
+def _other_data_sets(reference: Epoch, by_rank: Mapping[int, Epoch]) -> str:
     first, *others = (epoch.data for epoch in by_rank.values())
     sharing = f"{name_ranks(by_rank)} share out the indices of"
     if any((data.size, data.members) != (first.size, first.members) for data in others):
@@ -314,33 +322,36 @@ def _other_data_sets(own: Epoch, by_rank: Mapping[int, Epoch]) -> str:
     if len({data.whole() for data in (first, *others) if data.contents is not None}) > 1:
         return f"{sharing} data sets in which one index gives other values on each rank"
     size = first.size or 0
-    if (own.data.size or 0) - size >= _slack(by_rank):
-        return f"{sharing} {counted(size, 'sample')}, and one process has {own.data.size}"
+    if (reference.data.size or 0) - size >= _slack(by_rank):
+        return f"{sharing} {counted(size, 'sample')}, and one process has {reference.data.size}"
     return ""
 
 
-def _in_the_orders(own: Epoch, by_rank: Mapping[int, Epoch]) -> Fault | None:
-    assert own.order is not None
-    if len(set(own.order)) < len(own.order):
+def _in_the_orders(reference: Epoch, by_rank: Mapping[int, Epoch]) -> Fault | None:
+    assert reference.order is not None
+    if len(set(reference.order)) < len(reference.order):
         return None  # It draws with replacement.
     orders = [index for epoch in by_rank.values() for index in epoch.order or ()]
     samples = len(set(orders))
-    is_whole = own.is_whole_order and all(epoch.is_whole_order for epoch in by_rank.values())
-    excess = len(orders) - len(own.order)
+    is_whole = reference.is_whole_order and all(epoch.is_whole_order for epoch in by_rank.values())
+    excess = len(orders) - len(reference.order)
     padding = excess if is_whole and 0 < excess < _slack(by_rank) else 0
     # A sampler that draws a few of many samples for each rank rightly meets some twice.
-    draws_all = not own.is_whole_order or (own.data.size or 0) - len(own.order) < own.batch_size
+    draws_all = (
+        not reference.is_whole_order
+        or (reference.data.size or 0) - len(reference.order) < reference.batch_size
+    )
     if len(orders) - samples > padding and draws_all:
         return Fault(
             "duplicated_data",
             f"in one epoch the ranks read {len(orders) - samples} of {len(orders)} samples a "
             "second time, and one process reads none twice",
         )
-    if is_whole and draws_all and len(own.order) - samples >= _slack(by_rank):
+    if is_whole and draws_all and len(reference.order) - samples >= _slack(by_rank):
         return Fault(
             "other_data",
             f"in one epoch the ranks read {counted(samples, 'sample')}, and one process reads "
-            f"{len(own.order)}",
+            f"{len(reference.order)}",
         )
     return None
 

@@ -42,11 +42,11 @@ def _is_exact(
 ) -> bool:
     """Whether the ranks have the pass's losses and gradients, to the bit."""
     dp_rank = check.layout.dp_rank
-    if actual is None or any(done.ends[dp_rank(r)].loss != own for r, own in losses.items()):
+    if actual is None or any(done.ends[dp_rank(r)].loss != loss for r, loss in losses.items()):
         return False
     replicas = ((actual[name].replicas, grad) for name, grad in done.grads.items())
     return actual.tensors().keys() == done.grads.keys() and all(
-        len(own) == 1 and same_bits(own[0].tensor, grad) for own, grad in replicas
+        len(copies) == 1 and same_bits(copies[0].tensor, grad) for copies, grad in replicas
     )
 
 
@@ -58,7 +58,7 @@ def _is_rightful_overflow(replay: StepReplay, done: Pass, actual: Gathered | Non
     if actual is None:
         overflows = not _is_finite(done.grads.values())
     else:
-        shards = (shard for own in actual.by_rank.values() for shard in own.values())
+        shards = (shard for held in actual.by_rank.values() for shard in held.values())
         if _is_finite(shard.data for shard in shards if shard.data is not None):
             return False
         overflows = not _is_finite(done.grads.values())
@@ -89,17 +89,17 @@ def _with_the_ranks_masks(
     check = replay.check
     if check.plan.precision.compute is None or not done.drew_numbers or actual is None:
         return replay, done
-    own = _scatter(actual, done)
+    as_it_is = _scatter(actual, done)
     for arithmetic in replay.declared_arithmetics():
         try:
             declared = replay.run(arithmetic=arithmetic)
         except RuntimeError:  # the model cannot run so, and therefore the ranks did not
             continue
         other = _scatter(actual, declared)
-        is_nearer = _CLEARLY_NEARER * other < own
+        is_nearer = _CLEARLY_NEARER * other < as_it_is
         if check.card.exempt("masks_by_dtype", "grad", replay.step, done.grads, evidence=is_nearer):
             return replace(replay, arithmetic=arithmetic, keeps_dtype=True), declared
-        if _CLEARLY_NEARER * own < other:
+        if _CLEARLY_NEARER * as_it_is < other:
             replay = replace(replay, keeps_dtype=True)
     return replay, done
 
@@ -116,8 +116,8 @@ def comparable(actual: Gathered, grads: Mapping[str, Tensor]) -> set[str]:
     replicas = ((name, actual[name].replicas) for name in grads if name in actual)
     return {
         name
-        for name, own in replicas
-        if own and own[0].tensor.shape == grads[name].shape and grads[name].numel()
+        for name, copies in replicas
+        if copies and copies[0].tensor.shape == grads[name].shape and grads[name].numel()
     }
 
 

@@ -65,8 +65,8 @@ def has_same_forward(replay: StepReplay, done: Pass, losses: Mapping[int, float]
         return False
     dp_rank = replay.check.layout.dp_rank
     same = [
-        math.isclose(done.ends[dp_rank(r)].loss, own, rel_tol=_SAME_SUM)
-        for r, own in losses.items()
+        math.isclose(done.ends[dp_rank(r)].loss, loss, rel_tol=_SAME_SUM)
+        for r, loss in losses.items()
     ]
     return bool(same) and all(same) and eps(done.ends[0].loss_dtype) <= eps(torch.float32)
 

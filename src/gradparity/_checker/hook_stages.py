@@ -34,7 +34,7 @@ class FinalGrads:
 
     actual: Gathered | None
     """The ranks'; `None` if they cannot be seen, or overflowed."""
-    own: Tensors
+    reference_grads: Tensors
     """The reference's, where the ranks' cannot take their place."""
     with_gradient: frozenset[str]
     perturbed: Callable[[Perturbation], Tensors]
@@ -43,7 +43,11 @@ class FinalGrads:
     """Runs `after_backward` and the optimizers' hooks once more, for what they do to buffers."""
 
     def values(self, model_rank: int) -> Tensors:
-        return self.own if self.actual is None else self.actual.seen_from(model_rank).tensors()
+        return (
+            self.reference_grads
+            if self.actual is None
+            else self.actual.seen_from(model_rank).tensors()
+        )
 
 
 def check_after_backward(
@@ -74,7 +78,7 @@ def check_after_backward(
     # Without a hook nothing refers to these, and they are freed with `backward`.
     before_hook: Tensors = {}
     if has_hook:
-        before_hook = (backward.own or {}) if raw is None else raw.tensors()
+        before_hook = (backward.reference_grads or {}) if raw is None else raw.tensors()
     overflowed = backward.overflowed
 
     def repeat_hook() -> None:
@@ -84,22 +88,22 @@ def check_after_backward(
 
     final = partial(FinalGrads, perturbed=from_perturbed_pass, repeat_hook=repeat_hook)
     if raw is None:
-        own = run_hook(backward.own or {})
-        _note_activity(check, "after_backward", own, backward.own or {})
-        return final(actual=None, own=own, with_gradient=frozenset(own))
+        hooked = run_hook(backward.reference_grads or {})
+        _note_activity(check, "after_backward", hooked, backward.reference_grads or {})
+        return final(actual=None, reference_grads=hooked, with_gradient=frozenset(hooked))
     if not has_hook and all(event.grads is None for event in events) and not backward.deferred:
-        return final(actual=raw, own={}, with_gradient=with_gradient)
+        return final(actual=raw, reference_grads={}, with_gradient=with_gradient)
 
     actual = check.gathered((event.grads for event in events), otherwise=raw)
     if backward.deferred is not None:
-        own = run_hook(backward.own or {})
+        hooked = run_hook(backward.reference_grads or {})
         replays = Replays(
             perturbed=from_perturbed_pass,
             modelled=lambda: (run_aside(done.grads) for done in replay.modelled()),
             unit=replay.replays().unit,
         )
-        _check_late_reduction(check, backward, actual, own, replays)
-        return final(actual=actual, own={}, with_gradient=frozenset(own))
+        _check_late_reduction(check, backward, actual, hooked, replays)
+        return final(actual=actual, reference_grads={}, with_gradient=frozenset(hooked))
 
     by_replica = []
     model_ranks = check.model_ranks()
@@ -109,16 +113,16 @@ def check_after_backward(
         with reference.as_replica(model_rank):
             if len(model_ranks) > 1:
                 reference.plain.load_params(state.params.seen_from(model_rank).tensors())
-            own = run_hook(before)
-            _note_activity(check, "after_backward", own, before)
-            expected = with_zeros(check, own, seen)
+            hooked = run_hook(before)
+            _note_activity(check, "after_backward", hooked, before)
+            expected = with_zeros(check, hooked, seen)
             results = _compare(
                 check, seen, expected, partial(run_aside, before), len(model_ranks) > 1
             )
             check.card.conclude("after_backward", step, results, seen, expected, check.evidence())
         by_replica.append(results)
     check.card.score("after_backward", step, worst_of(*reversed(by_replica)))
-    return final(actual=actual, own={}, with_gradient=frozenset(own))
+    return final(actual=actual, reference_grads={}, with_gradient=frozenset(hooked))
 
 
 def _repeat_step_hooks(reference: ReferenceModel) -> None:
@@ -131,13 +135,13 @@ def _repeat_step_hooks(reference: ReferenceModel) -> None:
 
 
 def _check_late_reduction(
-    check: Check, backward: Backward, actual: Gathered, own: Tensors, replays: Replays
+    check: Check, backward: Backward, actual: Gathered, hooked: Tensors, replays: Replays
 ) -> None:
     """Gradients that were wrong after backward must be the plain model's after the hooks."""
-    assert backward.deferred is not None and backward.own is not None
+    assert backward.deferred is not None and backward.reference_grads is not None
     card = check.card
     step = backward.replay.step
-    expected = with_zeros(check, own, actual)
+    expected = with_zeros(check, hooked, actual)
     has_hook = check.reference.has_hook("after_backward")
     roundings = _FACTOR_ROUNDINGS if has_hook else 1
     rule = ValueTolerance(
@@ -154,7 +158,7 @@ def _check_late_reduction(
         return
     card.score("after_backward", step, results)
     card.rate(results)
-    if _differ(own, backward.own):
+    if _differ(hooked, backward.reference_grads):
         card.active_hooks.add("after_backward")
         card.caveat(
             "unseen_gradients",

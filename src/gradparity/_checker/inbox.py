@@ -17,7 +17,7 @@ from gradparity._record.ledger import CollectiveLedger
 E = TypeVar("E", bound=Event)
 
 
-class Ranks(Protocol):
+class EventSource(Protocol):
     @property
     def are_ahead(self) -> bool:
         """Whether `gather` would return at once."""
@@ -82,7 +82,7 @@ class Recordings:
 
 @dataclass
 class Inbox:
-    ranks: Ranks
+    ranks: EventSource
     recordings: Recordings
     isolated: Callable[[], AbstractContextManager[None]]
     line: str = ""
@@ -118,7 +118,7 @@ class Inbox:
         self.line = events[0].line
         is_last = _is_last(events[0])
         self.recordings.add(step, recorded, is_setup=kind is SetupDone, is_last=is_last)
-        broadcasts = any(call.kind == "broadcast" for own in recorded for call in own.issued)
+        broadcasts = any(call.kind == "broadcast" for record in recorded for call in record.issued)
         self.has_broadcast = kind is not BackwardDone and (self.has_broadcast or broadcasts)
         return events
 

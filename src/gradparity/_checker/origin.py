@@ -56,13 +56,13 @@ def _compare(
     if not passes:
         obstacle = "the ranks failed when the step was run again with hooks"
         return findings, _without_ranks(findings, replay, obstacle)
-    losses = mean_losses([own.loss for own in passes])
+    losses = mean_losses([traced.loss for traced in passes])
     if findings[0].stage == "loss" and not _is_same_fault(replay, list(losses.values())):
         how = "without compilation" if replay.ranks_compile else "with hooks"
         obstacle = f"the ranks gave another loss when the step was run again {how}"
         obstacle += ", so look at what is compiled" if replay.ranks_compile else ""
         return findings, _without_ranks(findings, replay, obstacle)
-    start = earliest_start(findings, _sides(replay, [own.trace for own in passes]))
+    start = earliest_start(findings, _sides(replay, [traced.trace for traced in passes]))
     origin = start.origin
     pattern = start.pattern
     if not start.is_at_param:

@@ -33,9 +33,9 @@ def pooled(by_rank: Sequence[Tensors], pool: Callable[[str, Tensor], Tensor]) ->
     """`pool` gets a buffer's name, and the ranks' values stacked along dim 0."""
     result = dict(by_rank[0])
     for name, first in by_rank[0].items():
-        if all(name in own and own[name].shape == first.shape for own in by_rank):
+        if all(name in buffers and buffers[name].shape == first.shape for buffers in by_rank):
             wide = torch.promote_types(first.dtype, torch.float64)
-            values = torch.stack([own[name] for own in by_rank]).to(wide)
+            values = torch.stack([buffers[name] for buffers in by_rank]).to(wide)
             result[name] = pool(name, values).to(first.dtype)
     return result
 

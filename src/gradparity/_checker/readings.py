@@ -33,11 +33,12 @@ from gradparity._tolerance.compare import eps, first_bound
 from gradparity._tolerance.distance import fingerprint, gap, is_finite
 from gradparity._tolerance.noise import Perturbation
 
-_LEAST_GAP = 1e-4
+# One process may differ from the mean of its parts by this much with no noise measured.
+LEAST_GAP = 1e-4
 # A gap must be this many times the noise. It is measured once, with a perturbation that is strong
 # enough to flip the units that another batch size flips.
-_MARGIN = 4
-_FP32_STRENGTH = 64
+GAP_MARGIN = 4
+FP32_STRENGTH = 64
 _FLOAT8_UNIT = 2**-5
 
 
@@ -153,7 +154,9 @@ class SplitQuestion:
         if found and reference.recipe.loss_fn is None and self.other_replayer is None:
             # The gap may be our own loss's, as on an LSTM's last state, whose dim 0 is the layer.
             replayer = BatchReplayer(reference.plain, unweighted_loss)
-            return replace(self, other_replayer=replayer).gap and found
+            unweighted = replace(self, other_replayer=replayer).gap
+            if not unweighted:
+                return unweighted
         return found
 
     @property
@@ -204,10 +207,10 @@ class SplitQuestion:
         basis = basis.nan_to_num(0.0, 0.0, 0.0) * counts
         shares = torch.linalg.pinv(basis) @ target * counts
         residual = float((basis @ shares - target).norm() / target.norm())
-        if residual < min(gap, 1) / _MARGIN:
+        if residual < min(gap, 1) / GAP_MARGIN:
             weights = (shares * len(parts)).view(len(frozen), -1).tolist()
             pairs = zip(self.replay.rank_starts, weights, strict=True)
-            starts = [replace(start, weights=own) for start, own in pairs]
+            starts = [replace(start, weights=row) for start, row in pairs]
             description = f"each rank's batch, weighted as in {joined.description}"
             yield Reading(
                 description, starts, is_joined=True, is_one_batch=joined.is_one_batch, unit=residual
@@ -223,7 +226,9 @@ class SplitQuestion:
         starts = self._frozen or self.replay.rank_starts
         if join.padded:
             pairs = zip(starts, join.padded, strict=True)
-            padded = self._run([replace(start, micro_batches=own.micro) for start, own in pairs])
+            padded = self._run(
+                [replace(start, micro_batches=batch.micro) for start, batch in pairs]
+            )
             if self._frozen is None or padded is None or self._gap(padded, self._split) != 0:
                 return False
         return self._run(joined_readings(starts[0], join)[0].starts, backward=False) is not None
@@ -244,25 +249,23 @@ class SplitQuestion:
         if base is None or not math.isfinite(other.ends[0].loss):
             return None
         found = gap(other.grads, base.grads)
-        if found <= _LEAST_GAP:
+        if found <= LEAST_GAP:
             return 0.0
-        return 0.0 if math.isfinite(found) and found <= _MARGIN * self._noise else found
+        return 0.0 if math.isfinite(found) and found <= GAP_MARGIN * self._noise else found
 
     @cached_property
     def _noise(self) -> float:
         # What loss_fn or Reference(wrapper=...) rounds stays rounded, whatever we cast.
-        unit = _FP32_STRENGTH * eps(torch.float32)
+        unit = FP32_STRENGTH * eps(torch.float32)
         if self._arithmetic.param_dtype != torch.float32:
             unit = max(unit, rounding_unit(self.replay.own_dtype))
         if self._has_float8_layers:
             unit = _FLOAT8_UNIT
         arithmetic = replace(self._arithmetic, perturbation=Perturbation(0, 1), unit=unit)
         moved = self._run(self._frozen or (), arithmetic=arithmetic)
-        return (
-            math.inf
-            if moved is None or self._split is None
-            else gap(moved.grads, self._split.grads)
-        )
+        if moved is None or self._split is None:
+            return math.inf
+        return gap(moved.grads, self._split.grads)
 
     @cached_property
     def _split(self) -> Pass | None:
@@ -300,12 +303,12 @@ class SplitQuestion:
         # One process has one set of buffers, where BatchNorm gives each rank its own.
         attributes = []
         buffers = dict(self.replay.rank_starts[0].buffers)
-        for module, own in zip(plain.modules(), start.attributes, strict=True):
+        for module, saved in zip(plain.modules(), start.attributes, strict=True):
             if isinstance(module, nn.RNNBase):  # cuDNN has no backward for it in eval mode
-                own = own | {"dropout": 0.0}
+                saved = saved | {"dropout": 0.0}
             elif all_modules or isinstance(module, compat.BatchNorm | compat.Dropout):
-                own = own | {"training": False}
-            attributes.append(own)
+                saved = saved | {"training": False}
+            attributes.append(saved)
             if isinstance(module, compat.BatchNorm) and not module.track_running_stats:
                 name = plain.module_names[module]
                 ones = torch.ones(module.num_features)
@@ -318,8 +321,8 @@ class SplitQuestion:
         modules = self.replay.check.reference.plain.modules()
         return any(
             isinstance(module, compat.BatchNorm)
-            and (own["training"] or not module.track_running_stats)
-            for module, own in zip(modules, self.replay.rank_starts[0].attributes, strict=True)
+            and (saved["training"] or not module.track_running_stats)
+            for module, saved in zip(modules, self.replay.rank_starts[0].attributes, strict=True)
         )
 
     @property
@@ -330,11 +333,11 @@ class SplitQuestion:
     @cached_property
     def _arithmetic(self) -> Arithmetic:
         """As fine as the model allows, so that rounding hides no small imbalance."""
-        own = self.replay.arithmetic
+        usual = self.replay.arithmetic
         reference = self.replay.check.reference
         fine = Arithmetic(tf32=False if reference.device.type == "cuda" else None)
         is_low = any(eps(p.dtype) > eps(torch.float32) for p in reference.plain.params.values())
-        if not is_low and own.param_dtype is None:
+        if not is_low and usual.param_dtype is None:
             return fine
         first = self.replay.rank_starts[0]
         fine = replace(fine, param_dtype=torch.float32)
@@ -342,7 +345,7 @@ class SplitQuestion:
             starts = [replace(first, micro_batches=first.micro_batches[:1])]
             reference.replayer.run(starts, fine, backward=False)
         except Exception:  # it casts some tensors itself
-            return own
+            return usual
         return fine
 
     def _run(

@@ -140,8 +140,8 @@ class StepReplay:
     def declared_arithmetics(self) -> list[Arithmetic]:
         """The ways in which the ranks may compute in the declared precision."""
         precision = self.check.plan.precision
-        own = self.arithmetic
-        declared = replace(own, reduce_dtype=precision.reduce or own.reduce_dtype)
+        usual = self.arithmetic
+        declared = replace(usual, reduce_dtype=precision.reduce or usual.reduce_dtype)
         if precision.compute is None or self.keeps_dtype:
             return [declared]
         return [
@@ -170,8 +170,8 @@ class StepReplay:
     @cached_property
     def unit(self) -> float:
         """How far to perturb. The reference's own low precision counts only in other kernels."""
-        own = self.own_dtype if self.runs_other_kernels else None
-        return max(rounding_unit(self.check.plan.precision.compute, own), self.reading.unit)
+        counted = self.own_dtype if self.runs_other_kernels else None
+        return max(rounding_unit(self.check.plan.precision.compute, counted), self.reading.unit)
 
     @cached_property
     def runs_other_kernels(self) -> bool:
@@ -198,15 +198,15 @@ def replay_of(check: Check, state: State, events: Sequence[BackwardDone]) -> Ste
     """The replay of each data rank's own batch, from that rank's state."""
     starts = [_start(check, state, events, dp_rank) for dp_rank in range(check.layout.dp_size)]
     compiles = any(event.is_compiled for event in events)
-    own = check.reference.arithmetic
+    arithmetic = check.reference.arithmetic
     dtypes = [param.dtype for param in check.reference.plain.params.values()]
-    dtype = own.param_dtype or max(dtypes, key=eps)
+    dtype = arithmetic.param_dtype or max(dtypes, key=eps)
     return StepReplay(
         check=check,
         step=events[0].step,
         rank_starts=starts,
         reading=Reading("each rank's batch apart", starts),
-        arithmetic=replace(own, units=units_for(check, dtype, compiles)),
+        arithmetic=replace(arithmetic, units=units_for(check, dtype, compiles)),
         ranks_with_loss=[rank for rank, event in enumerate(events) if event.loss is not None],
         ranks_compile=compiles,
         earlier=state.fingerprints,
@@ -228,12 +228,12 @@ def _start(check: Check, state: State, events: Sequence[BackwardDone], dp_rank: 
     by_source = {
         s: check.buffers_of(state.buffers, s).tensors() for s in {dp_rank, *sources.values()}
     }
-    own = by_source[dp_rank]
+    held = by_source[dp_rank]
     received = {name: by_source[s][name] for name, s in sources.items() if name in by_source[s]}
     return Start(
         micro_batches=check.plan.feed.steps[event.step].by_rank[dp_rank].micro,
         random=event.random,
-        buffers={**own, **received},
+        buffers={**held, **received},
         attributes=state.attributes[dp_rank],
         generators=event.generators,
         grad_scale=events[0].grad_scale,

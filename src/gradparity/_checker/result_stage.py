@@ -18,15 +18,17 @@ from gradparity._tolerance.noise import Noise, Perturbation, Replays, Tensors
 from gradparity._tolerance.values import ValueTolerance
 
 
-def check_result(check: Check, events: Sequence[Ended], own: Ended) -> None:
+def check_result(check: Check, events: Sequence[Ended], reference: Ended) -> None:
     """The reference has computed its result from the ranks' last weights."""
     card = check.card
-    step = own.step - 1
-    card.note("These parts of the result are not numbers, and were not compared: {}.", own.unread)
+    step = reference.step - 1
+    card.note(
+        "These parts of the result are not numbers, and were not compared: {}.", reference.unread
+    )
     # Each rank's result is held to the tolerance, but need not be another's to the bit.
     layout = Layout({"rank": len(events)}, ())
     actual = Gathered({rank: event.result for rank, event in enumerate(events)}, layout)
-    expected = whole(own.result)
+    expected = whole(reference.result)
     for name in {**expected, **dict.fromkeys(actual)}:
         if name not in actual:
             detail = "only the reference returned it"

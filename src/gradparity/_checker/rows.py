@@ -24,7 +24,7 @@ _MOST_REMEMBERED_ROWS = 100_000
 
 
 @dataclass(frozen=True)
-class Rows:
+class ComparedRows:
     """One input of one update, row by row, as digests that ignore padding."""
 
     by_rank: Sequence[Sequence[Row]]
@@ -83,10 +83,10 @@ class Rows:
 
     def strangers(self) -> list[int]:
         """The ranks that have none of the reference's rows, if all others have only such."""
-        own = set(self.reference)
-        strangers = [rank for rank, rows in enumerate(self.by_rank) if own.isdisjoint(rows)]
+        known = set(self.reference)
+        strangers = [rank for rank, rows in enumerate(self.by_rank) if known.isdisjoint(rows)]
         others = [rows for rank, rows in enumerate(self.by_rank) if rank not in strangers]
-        return strangers if others and all(map(own.issuperset, others)) else []
+        return strangers if others and all(map(known.issuperset, others)) else []
 
     def difference(self) -> str:
         lost = sum((Counter(self.reference) - Counter(self.together)).values())
@@ -97,20 +97,20 @@ class Rows:
 
 def read_rows(
     by_rank: Sequence[Sequence[Call] | None], reference: Sequence[Call] | None
-) -> Rows | None:
+) -> ComparedRows | None:
     """Goes by the input that tells the reference's rows apart best. `None` if there is none."""
     if not reference or any(calls is None for calls in by_rank):
         return None
     lists = _lists_of_samples([*reference, *(call for calls in by_rank for call in calls or ())])
     ranks = [_by_input(calls or (), lists) for calls in by_rank]
-    own = _by_input(reference, lists)
-    shared = [key for key in own if all(key in inputs for inputs in ranks)]
+    expected = _by_input(reference, lists)
+    shared = [key for key in expected if all(key in inputs for inputs in ranks)]
     if not shared:
         # A wrapper on the ranks may be called where the reference calls the model's parts.
         offered = [key for key in ranks[0] if all(key in inputs for inputs in ranks)]
-        pairs = (_read([each[a] for each in ranks], own[b]) for a in offered for b in own)
-        return max(filter(Rows.overlap, pairs), key=Rows.overlap, default=None)
-    readings = [_read([inputs[key] for inputs in ranks], own[key]) for key in shared]
+        pairs = (_read([each[a] for each in ranks], expected[b]) for a in offered for b in expected)
+        return max(filter(ComparedRows.overlap, pairs), key=ComparedRows.overlap, default=None)
+    readings = [_read([inputs[key] for inputs in ranks], expected[key]) for key in shared]
     # A mask or a label can be alike in rows that are not, so those that differ come first.
     return max(readings, key=lambda rows: (not rows.agree, len(set(rows.reference))))
 
@@ -145,7 +145,7 @@ def _by_input(
     return found
 
 
-def _read(by_rank: Sequence[Sequence[Tensor]], reference: Sequence[Tensor]) -> Rows:
+def _read(by_rank: Sequence[Sequence[Tensor]], reference: Sequence[Tensor]) -> ComparedRows:
     everything = [*reference, *(tensor for tensors in by_rank for tensor in tensors)]
     paddings: list[Any] = [None]
     if len({tensor.shape[1:] for tensor in everything}) > 1:
@@ -153,10 +153,12 @@ def _read(by_rank: Sequence[Sequence[Tensor]], reference: Sequence[Tensor]) -> R
         ends = (Counter(v for rows in matrices for v in rows[:, end].tolist()) for end in (-1, 0))
         paddings = [*(end.most_common(1)[0][0] for end in ends), 0]
     readings = [
-        Rows([_rows(tensors, padding) for tensors in by_rank], _rows(reference, padding), False)
+        ComparedRows(
+            [_rows(tensors, padding) for tensors in by_rank], _rows(reference, padding), False
+        )
         for padding in dict.fromkeys(paddings)
     ]
-    best = max(readings, key=Rows.overlap)
+    best = max(readings, key=ComparedRows.overlap)
     if best.agree or reference[0].is_complex():
         return best
     # Under context parallel, or with time as the first dimension, a row is no sample.
@@ -165,7 +167,7 @@ def _read(by_rank: Sequence[Sequence[Tensor]], reference: Sequence[Tensor]) -> R
     # An input may be another model's output, which is rounded by the size of the batch.
     close = _ROUNDED_INPUT if reference[0].is_floating_point() else 0.0
     is_same = ours.shape == theirs.shape and torch.allclose(ours, theirs, close, close, True)
-    return Rows(best.by_rank, best.reference, is_same)
+    return ComparedRows(best.by_rank, best.reference, is_same)
 
 
 def _rows(tensors: Sequence[Tensor], padding: Any) -> list[Row]:
@@ -196,7 +198,7 @@ class History:
     follows_some_ranks: bool = False
     """Whether each rank has as many rows as the reference, which cannot take them all."""
 
-    def add(self, step: int, rows: Rows, are_the_ranks: bool) -> int | None:
+    def add(self, step: int, rows: ComparedRows, are_the_ranks: bool) -> int | None:
         """Returns the earlier update, if any, in which the ranks had these very rows.
 
         `are_the_ranks` says that the reference has been given rows that it would not have repeated.
@@ -216,10 +218,10 @@ class History:
         self._on_ranks.clear()
         self._in_reference.clear()
 
-    def first_with(self, rows: Rows) -> int | None:
+    def first_with(self, rows: ComparedRows) -> int | None:
         return self._updates.get(_key(rows))
 
-    def first_to_have(self, rows: Rows) -> int | None:
+    def first_to_have(self, rows: ComparedRows) -> int | None:
         """The earlier update that had many of these rows, if they were all new until now."""
         steps = Counter(self._first_read[row] for row in rows.together if row in self._first_read)
         if self._on_ranks.total() > len(self._on_ranks) or not steps:
@@ -236,5 +238,5 @@ class History:
         return f"the ranks have read {again} of their {total} rows before, and the reference none"
 
 
-def _key(rows: Rows) -> bytes:
+def _key(rows: ComparedRows) -> bytes:
     return hashlib.sha256(b"".join(sorted(rows.together))).digest()

@@ -37,10 +37,10 @@ def check_setup(check: Check, reference: BuiltReference, events: Sequence[SetupD
     plain = check.reference.plain
     _require_weights(check, reference)
     actual = check.gathered({**event.params, **event.buffers} for event in events)
-    own = plain.values() | plain.buffers()
-    _require_real_shards(actual, own)
-    found = structure_findings(check, events, actual, own)
-    expected = {name: tensor for name, tensor in own.items() if name not in found}
+    built = plain.values() | plain.buffers()
+    _require_real_shards(actual, built)
+    found = structure_findings(check, events, actual, built)
+    expected = {name: tensor for name, tensor in built.items() if name not in found}
     _adopt_own_init(check, reference, actual, expected)
     _round_to_declared_storage(check, actual, expected)
     results = compare(actual, expected, partial(exactly, expected))
@@ -51,7 +51,7 @@ def check_setup(check: Check, reference: BuiltReference, events: Sequence[SetupD
         if detail := _quantized_otherwise(plain.params[name], actual.get(name)):
             found[name] = replace(found[name], cause="precision", factor=None, detail=detail)
     if found:
-        in_order = dict.fromkeys([*own, *found])
+        in_order = dict.fromkeys([*built, *found])
         check.card.fail(Mismatch([found[name] for name in in_order if name in found]))
     params = check.gathered(event.params for event in events)
     if check.overrides.own_init or check.storage_eps or found:
@@ -166,7 +166,7 @@ def _is_varied(tensor: Tensor) -> bool:
 
 
 def _constant_buffers(
-    check: Check, reference: BuiltReference, actual: Gathered, own: Mapping[str, Tensor]
+    check: Check, reference: BuiltReference, actual: Gathered, expected: Mapping[str, Tensor]
 ) -> set[str]:
     """The buffers that an initialisation must keep, since no seed or checkpoint changes them.
 
@@ -175,22 +175,22 @@ def _constant_buffers(
     plain = reference.plain
     computed = {
         name
-        for name in plain.buffers().keys() & own.keys()
-        if own[name].numel() and name in actual and actual[name].replicas
-        if _is_varied(own[name]) or (own[name].any() and not actual.tensors()[name].any())
+        for name in plain.buffers().keys() & expected.keys()
+        if expected[name].numel() and name in actual and actual[name].replicas
+        if _is_varied(expected[name]) or (expected[name].any() and not actual.tensors()[name].any())
     }
-    names = (plain.transient_buffers() & own.keys() | computed) - set(reference.on_meta)
+    names = (plain.transient_buffers() & expected.keys() | computed) - set(reference.on_meta)
     changed = [
         name
         for name in names
-        if not all(same_bits(r.tensor.cpu(), own[name].cpu()) for r in actual[name].replicas)
+        if not all(same_bits(r.tensor.cpu(), expected[name].cpu()) for r in actual[name].replicas)
     ]
     if not changed:
         return names
     seed = derive_seed(check.plan.options.seed, "another")
     other = dict(build_model(reference.recipe, seed, reference.device).named_buffers())
     return names - {
-        n for n in changed if n in other and not same_bits(other[n].cpu(), own[n].cpu())
+        n for n in changed if n in other and not same_bits(other[n].cpu(), expected[n].cpu())
     }
 
 
@@ -207,7 +207,7 @@ def _round_to_declared_storage(check: Check, actual: Gathered, expected: dict[st
 
 
 def structure_findings(
-    check: Check, events: Sequence[SetupDone], actual: Gathered, own: Mapping[str, Tensor]
+    check: Check, events: Sequence[SetupDone], actual: Gathered, values: Mapping[str, Tensor]
 ) -> dict[str, Finding]:
     """At most one finding for each tensor, for what differs other than its values."""
     found: dict[str, Finding] = {}
@@ -234,7 +234,7 @@ def structure_findings(
             is_copy = cause == "not_in_optimizer" and may_hold_copies
             if not check.card.exempt("unseen_optimizer", "setup", 0, [name], evidence=is_copy):
                 add(name, [rank], cause, detail)
-    for name, tensor in own.items():
+    for name, tensor in values.items():
         if name not in actual:
             detail = "no rank has it; if it was renamed, give Setup(rename=)"
             add(name, range(len(events)), "missing", detail)
@@ -244,7 +244,7 @@ def structure_findings(
                 sides = f"{name_dtype(stored)} on the ranks and {name_dtype(tensor.dtype)}"
                 add(name, [rank], "precision", f"it is stored in {sides} in the reference")
     for name in actual:
-        if name not in own:
+        if name not in values:
             add(name, actual[name].ranks, "unexpected", "the reference has no tensor of this name")
     return found
 
@@ -259,19 +259,19 @@ def _parameter_differences(
 ) -> Iterator[tuple[str, str, str]]:
     holders: dict[str, str] = {}
     for alias, have in actual.items():
-        own = expected.get(alias)
-        if own is None:
+        wanted = expected.get(alias)
+        if wanted is None:
             continue
-        name = own.first_name
+        name = wanted.first_name
         partner = expected.get(have.first_name)
         if (holder := holders.setdefault(name, have.first_name)) != have.first_name:
             yield name, "untied", f"{holder} and {alias} are one parameter in the reference only"
         elif partner is not None and partner.first_name != name:
             yield name, "untied", f"{have.first_name} and {alias} are tied on the ranks only"
-        elif have.requires_grad != own.requires_grad:
+        elif have.requires_grad != wanted.requires_grad:
             side = "in the reference" if have.requires_grad else "on the ranks"
             yield name, "requires_grad", f"it is frozen {side} only"
-        elif own.requires_grad and own.in_optimizer > have.in_optimizer:
+        elif wanted.requires_grad and wanted.in_optimizer > have.in_optimizer:
             yield name, "not_in_optimizer", "the ranks' optimizer does not hold this parameter"
 
 

@@ -92,8 +92,8 @@ class UpdateCheck:
         for view in update.views:
             self._comparable.update(
                 name
-                for name, own in view.settings.items()
-                if name in settings and own.is_same_algorithm(settings[name])
+                for name, on_rank in view.settings.items()
+                if name in settings and on_rank.is_same_algorithm(settings[name])
             )
         for model_rank in model_ranks:
             with stepper.as_replica(model_rank):
@@ -187,7 +187,7 @@ class UpdateCheck:
                 replays = UpdateReplays(
                     perturbed=lambda perturbation: again.perturbed(perturbation, declared)[0],
                     exact=again.exact,
-                    decay={name: _decay(own) for name, own in settings.items()},
+                    decay={name: _decay(setting) for name, setting in settings.items()},
                     may_round_otherwise=not is_same_code,
                     is_noisy=is_noisy or declared is not None,
                 )
@@ -244,10 +244,10 @@ class UpdateCheck:
             )
 
     def _is_same_code(self, update: Update, settings: Mapping[str, Settings]) -> bool:
-        own = [(name, own) for view in update.views for name, own in view.settings.items()]
-        if self.declared is not None or not settings.keys() <= {name for name, _ in own}:
+        held = [entry for view in update.views for entry in view.settings.items()]
+        if self.declared is not None or not settings.keys() <= {name for name, _ in held}:
             return False
-        return all(name in settings and ranks.is_same_code(settings[name]) for name, ranks in own)
+        return all(name in settings and ranks.is_same_code(settings[name]) for name, ranks in held)
 
     def _state_differences(
         self,

@@ -121,7 +121,7 @@ def _copy(handle: bytes, tensors: Sequence[tuple[int, Tensor]], into_block: bool
 
 @cache
 def _driver() -> Any:
-    """NVIDIA's driver, whose functions return 0 for success. `None` on ROCm and Windows."""
+    """NVIDIA's driver, whose functions return 0 for success. `None` on ROCm."""
     try:
         return ctypes.CDLL("libcuda.so.1") if torch.version.cuda else None
     except OSError:

@@ -75,13 +75,15 @@ def callers_device(kind: str) -> torch.device:
     return torch.device("cuda", current or local_rank % torch.cuda.device_count())
 
 
-def reference_device_in_place(own: torch.device) -> torch.device:
+def reference_device_in_place(rank_device: torch.device) -> torch.device:
     """For a reference that rank 0 starts: a GPU that no rank of this machine has, or its own."""
-    if own.type == "cpu":
-        return own
+    if rank_device.type == "cpu":
+        return rank_device
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size()))
-    spare = [gpu for gpu in range(local_ranks, torch.cuda.device_count()) if gpu != own.index]
-    return torch.device("cuda", spare[-1]) if spare else own
+    spare = [
+        gpu for gpu in range(local_ranks, torch.cuda.device_count()) if gpu != rank_device.index
+    ]
+    return torch.device("cuda", spare[-1]) if spare else rank_device
 
 
 @dataclass(frozen=True)

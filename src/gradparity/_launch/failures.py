@@ -37,7 +37,7 @@ _FULL_DISK = (
 )
 
 
-class Failure(NamedTuple):
+class RankFailure(NamedTuple):
     """An exception on a rank, as text: the exception itself may not survive pickling."""
 
     when: float
@@ -46,7 +46,7 @@ class Failure(NamedTuple):
     trace: str
 
     @classmethod
-    def of(cls, error: BaseException, rank: int) -> Failure:
+    def of(cls, error: BaseException, rank: int) -> RankFailure:
         when = time.time()
         frames = _from_the_first_call_out(error.__traceback__)
         entries = traceback.format_exception(type(error), error, frames)

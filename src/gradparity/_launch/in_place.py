@@ -28,7 +28,7 @@ from gradparity._launch.contract import Job, Launcher, Program, Ranks
 from gradparity._launch.devices import callers_device
 from gradparity._launch.failures import (
     START_UP_SECONDS,
-    Failure,
+    RankFailure,
     describe_stacks,
     describe_timeout,
     paragraphs,
@@ -54,7 +54,7 @@ from gradparity._randomness import RandomState, random_state, set_random_state
 from gradparity._wording import name_ranks
 
 T = TypeVar("T")
-_Reply = Message | Done | Failure
+_Reply = Message | Done | RankFailure
 
 # After one rank has raised, how long the others may take to do so too, or to reach a message.
 _STRAGGLER_SECONDS = 2.0
@@ -169,7 +169,7 @@ class _Leader:
         self._thread.advance()
         replies = self._replies(self._thread)
         size = self._job.layout.world_size
-        if raised := [reply for reply in replies.values() if isinstance(reply, Failure)]:
+        if raised := [reply for reply in replies.values() if isinstance(reply, RankFailure)]:
             blocked = any(self._stop().values())
             raise WorkerError(paragraphs(str(min(raised)), _BLOCKED if blocked else ""))
         if awaited := [rank for rank in range(size) if rank not in replies]:
@@ -187,13 +187,13 @@ class _Leader:
         deadline = timeout = self._job.options.timeout
         for elapsed in polling(math.inf):
             count = len(replies)
-            if (own := thread.reply()) is not None:
-                replies[0] = own
+            if (leaders := thread.reply()) is not None:
+                replies[0] = leaders
             for rank in self._followers:
                 if rank not in replies and self._channel.has_message(rank):
                     replies[rank] = self._channel.read(rank)
             if len(replies) > count:
-                failed = any(isinstance(reply, Failure) for reply in replies.values())
+                failed = any(isinstance(reply, RankFailure) for reply in replies.values())
                 deadline = elapsed + (_STRAGGLER_SECONDS if failed else timeout)
             if len(replies) > len(self._followers) or elapsed > deadline:
                 break
@@ -269,7 +269,7 @@ def sendable(error: BaseException) -> BaseException:
     try:
         unseal(seal(error, same_program=True))
     except Exception:
-        return WorkerError(str(Failure.of(error, 0)))
+        return WorkerError(str(RankFailure.of(error, 0)))
     return error
 
 
@@ -376,7 +376,7 @@ class _RankThread:
             with keeping_environment():
                 self._run(rank, default_device)
         except BaseException as error:
-            self._replies.put(Failure.of(error, rank))
+            self._replies.put(RankFailure.of(error, rank))
         else:
             self._replies.put(Done([]))
 

@@ -22,7 +22,7 @@ _TURN = threading.RLock()
 
 
 @dataclass(frozen=True)
-class Settings:
+class TorchSettings:
     """What a builder or a wrapper can switch in torch."""
 
     flags: Mapping[str, Any]
@@ -30,14 +30,14 @@ class Settings:
     compiler: Mapping[str, list[object]]
 
     @classmethod
-    def read(cls) -> Settings:
+    def read(cls) -> TorchSettings:
         return cls(
             compat.read_flags(), compat.read_default_device(), compat.read_compiler_settings()
         )
 
-    def replace_present(self) -> Settings:
+    def replace_present(self) -> TorchSettings:
         """Puts these settings in force, and returns those that were."""
-        present = Settings.read()
+        present = TorchSettings.read()
         if present.flags != self.flags:
             compat.write_flags(self.flags)
         if present.compiler != self.compiler:
@@ -82,13 +82,13 @@ class Surroundings:
 class Isolation:
     """Blocks in which the reference works, without touching the caller's state.
 
-    Settings that a builder changes hold in later blocks, as they do on the ranks.
+    TorchSettings that a builder changes hold in later blocks, as they do on the ranks.
     """
 
     def __init__(self, device: torch.device, threads: int | None = None) -> None:
         self._device = device
         self._threads = threads
-        self._settings: Settings | None = None
+        self._settings: TorchSettings | None = None
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
@@ -105,7 +105,7 @@ class Isolation:
 
     @contextmanager
     def _own_settings(self) -> Iterator[None]:
-        callers = self._settings.replace_present() if self._settings else Settings.read()
+        callers = self._settings.replace_present() if self._settings else TorchSettings.read()
         threads = torch.get_num_threads()
         # Sums are cut by the number of threads: with the ranks' number, results match to the bit.
         torch.set_num_threads(self._threads or threads)

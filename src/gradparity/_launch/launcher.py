@@ -162,8 +162,8 @@ def _reference_program(
 ) -> None:
     work = unseal(payload[0], as_original)
     notes = list(payload[1])
-    own = {name: value for name, value in arguments.items() if name != "code"}
-    launcher = _RemoteLauncher(own, ctx.device, torch.get_num_threads(), notes, emit.ask)
+    users = {name: value for name, value in arguments.items() if name != "code"}
+    launcher = _RemoteLauncher(users, ctx.device, torch.get_num_threads(), notes, emit.ask)
     outcome = _attempt(work, launcher)
     if _wants_a_group(outcome.error):
         dist.init_process_group("gloo", store=compat.memory_store(), rank=0, world_size=1)

@@ -23,7 +23,7 @@ from gradparity._launch.forking import ForkServer, start_fork_servers, with_hash
 from gradparity._launch.isolation import Surroundings
 from gradparity._launch.local_ranks import LocalRanks
 from gradparity._launch.module_state import capture_modules
-from gradparity._launch.pickling import Sources, dump_arguments, unpicklable
+from gradparity._launch.pickling import SourceFiles, dump_arguments, unpicklable
 from gradparity._launch.preloading import import_settings
 from gradparity._launch.processes import (
     Ends,
@@ -76,7 +76,7 @@ class LocalLauncher:
         env = job.options.env
         backend = _choose_backend(job) if joins_group else None
         surroundings = Surroundings.capture(env)
-        sources = Sources()
+        sources = SourceFiles()
         arguments, code = dump_arguments(job.arguments, sources)
         if not job.options.fresh_interpreters:
             # They import while the caller prepares.
@@ -130,9 +130,9 @@ class LocalLauncher:
             # Asked once: a fork server cannot answer while it forks.
             servers = self._fork_servers() if kept is None else []
             for rank, task in enumerate(tasks):
-                own = {**self.placement.variables(rank, port), **variables(rank)}
-                own.update(self.job.options.env)
-                spec = self._spec(rank, task, folders, own, key is not None, confinement)
+                rank_variables = {**self.placement.variables(rank, port), **variables(rank)}
+                rank_variables.update(self.job.options.env)
+                spec = self._spec(rank, task, folders, rank_variables, key is not None, confinement)
                 # Joined into a copy, since the caller may write to the batches from here on.
                 if kept is None:
                     label = None if is_repeat else self.label.format(rank)
@@ -236,7 +236,9 @@ class _Kept:
 
     def take(self, key: object) -> LocalRanks | None:
         with self._lock:
-            index = next((i for i, (own, _) in enumerate(self._worlds) if own == key), None)
+            index = next(
+                (i for i, (kept_key, _) in enumerate(self._worlds) if kept_key == key), None
+            )
             if index is None:
                 return None
             ranks = self._worlds.pop(index)[1]

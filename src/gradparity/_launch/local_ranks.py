@@ -21,8 +21,8 @@ from gradparity._launch.contract import Job
 from gradparity._launch.cuda_ipc import Blocks
 from gradparity._launch.failures import (
     START_UP_SECONDS,
-    Failure,
     Output,
+    RankFailure,
     describe_output,
     describe_stacks,
     describe_timeout,
@@ -94,7 +94,7 @@ class _Connection:
     is_ready: bool = False
     is_done: bool = False
     is_cut: bool = False
-    failure: Failure | None = None
+    failure: RankFailure | None = None
     death: str | None = None
     reusable: Reusable | None = None
     _block: _Block | None = None
@@ -177,7 +177,9 @@ class _Connection:
         self.is_cut = True
         on_news()
 
-    def _note(self, reply: Ready | Reserve | Message | Missed | Done | Reusable | Failure) -> None:
+    def _note(
+        self, reply: Ready | Reserve | Message | Missed | Done | Reusable | RankFailure
+    ) -> None:
         if isinstance(reply, Ready):
             self.is_ready = True
         elif isinstance(reply, Reserve):

@@ -35,7 +35,7 @@ import torch
 from gradparity._errors import WorkerError
 from gradparity._launch.isolation import watching_environment
 from gradparity._launch.pickling import (
-    Sources,
+    SourceFiles,
     dumps,
     is_users,
     loads,
@@ -74,7 +74,9 @@ class ModuleState(NamedTuple):
 _not_users: dict[str, ModuleType] = {}
 
 
-def capture_modules(code: Sequence[object], sources: Sources, timeout: float) -> dict[str, bytes]:
+def capture_modules(
+    code: Sequence[object], sources: SourceFiles, timeout: float
+) -> dict[str, bytes]:
     """The pickled `ModuleState` of the user's modules, by name.
 
     Those that `code` does not lead to may still be imported inside a function. They go without
@@ -87,12 +89,12 @@ def capture_modules(code: Sequence[object], sources: Sources, timeout: float) ->
         is_other_test_file = name not in reachable and "@pytest_ar" in vars(module)
         if not is_other_test_file:
             entries[name] = list(_entries(module, (), module))
-    used = _names_used(code, (entry for own in entries.values() for entry in own))
+    used = _names_used(code, (entry for listed in entries.values() for entry in listed))
     states = {}
-    for name, own in entries.items():
+    for name, listed in entries.items():
         if time.monotonic() > deadline:
             raise _too_many_modules(entries, timeout)
-        states[name] = pickle.dumps(_capture(own, sources, name in reachable, used))
+        states[name] = pickle.dumps(_capture(listed, sources, name in reachable, used))
     return states
 
 
@@ -144,7 +146,7 @@ def _names_used(code: Iterable[object], entries: Iterable[tuple[Path, Any]]) -> 
 
 
 def _capture(
-    entries: Sequence[tuple[Path, Any]], sources: Sources, with_tensors: bool, used: set[str]
+    entries: Sequence[tuple[Path, Any]], sources: SourceFiles, with_tensors: bool, used: set[str]
 ) -> ModuleState:
     data = {}
     outlines = {}
@@ -286,7 +288,7 @@ def _function_of(value: Any) -> Any:
     return value.fget if type(value) is property else value.__func__
 
 
-def _was_made_later(value: Any, sources: Sources) -> bool:
+def _was_made_later(value: Any, sources: SourceFiles) -> bool:
     """Whether it is code that a rank may not find under its name, as a test's own function is."""
     function = _function_of(value)
     if type(function) is functools.partial:
@@ -300,7 +302,7 @@ def _was_made_later(value: Any, sources: Sources) -> bool:
     return is_users(home) and (not is_named or sources.differs_on_ranks(home))
 
 
-def _pickles(value: object, sources: Sources) -> bool:
+def _pickles(value: object, sources: SourceFiles) -> bool:
     try:
         dumps(value, sources)
     except Exception:
@@ -366,8 +368,8 @@ class ModuleAdopter:
         state: ModuleState = pickle.loads(pickled)
         missed = list(state.unsent) if state.is_reachable or not was_imported_earlier else []
         for path, outline in state.outlines.items():
-            own = _find(module, path)
-            if own is _ABSENT or _outline(own) != outline:
+            imported = _find(module, path)
+            if imported is _ABSENT or _outline(imported) != outline:
                 replacement = _rebuild(outline, state.replacements.get(path))
                 if replacement is _ABSENT or not _put(module, path, replacement):
                     missed.append(path)
@@ -469,15 +471,15 @@ def _rebuild(outline: Any, pickled: bytes | None) -> Any:
     return _ABSENT
 
 
-def _is_same(own: Any, sent: Any) -> bool:
+def _is_same(imported: Any, sent: Any) -> bool:
     """An equal value stays, since other objects of the module may hold it too."""
-    if type(own) is not type(sent):
+    if type(imported) is not type(sent):
         return False
-    if type(own) in (list, tuple):
-        return len(own) == len(sent) and all(map(_is_same, own, sent))
-    if type(own) is dict:
-        return _is_same(list(own.items()), list(sent.items()))
-    if isinstance(own, (*_PLAIN, set, frozenset)):
-        return own is sent or own == sent or repr(own) == repr(sent) == "nan"
-    is_record = _is_data(own, stateful=False) and bool(_namespace(own))
-    return own is sent or (is_record and _is_same(vars(own), vars(sent)))
+    if type(imported) in (list, tuple):
+        return len(imported) == len(sent) and all(map(_is_same, imported, sent))
+    if type(imported) is dict:
+        return _is_same(list(imported.items()), list(sent.items()))
+    if isinstance(imported, (*_PLAIN, set, frozenset)):
+        return imported is sent or imported == sent or repr(imported) == repr(sent) == "nan"
+    is_record = _is_data(imported, stateful=False) and bool(_namespace(imported))
+    return imported is sent or (is_record and _is_same(vars(imported), vars(sent)))

@@ -41,13 +41,13 @@ _borrowed: WeakKeyDictionary[type, int] = WeakKeyDictionary()
 class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Sends by value the code that a rank could not import, or would import in another version."""
 
-    def __init__(self, file: io.BytesIO, sources: Sources | None = None) -> None:
+    def __init__(self, file: io.BytesIO, sources: SourceFiles | None = None) -> None:
         """`sources` are given for a new process, which has none of the classes that were lent."""
         super().__init__(file, protocol=5)
         self._returns_classes = sources is None
         self.classes: dict[int, type] = {}
         self.code: list[object] = []
-        self.sources = sources or Sources()
+        self.sources = sources or SourceFiles()
         self._registered: list[ModuleType] = []
 
     def dump(self, value: object) -> None:
@@ -118,7 +118,7 @@ class CodeUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def dumps(value: object, sources: Sources | None = None) -> bytes:
+def dumps(value: object, sources: SourceFiles | None = None) -> bytes:
     file = io.BytesIO()
     CodePickler(file, sources).dump(value)
     return file.getvalue()
@@ -128,7 +128,9 @@ def loads(data: bytes) -> Any:
     return CodeUnpickler(io.BytesIO(data)).load()
 
 
-def dump_arguments(arguments: Mapping[str, Any], sources: Sources) -> tuple[bytes, list[object]]:
+def dump_arguments(
+    arguments: Mapping[str, Any], sources: SourceFiles
+) -> tuple[bytes, list[object]]:
     """One pickle for each argument, so that an error can name it; and the code that they name.
 
     They share one memo, so an object that two arguments close over is one object on the ranks too.
@@ -230,7 +232,7 @@ _INSTALLED = tuple(
 _ALWAYS_IMPORTED = ("gradparity", "torch", "cloudpickle", "__main__")
 
 
-class Sources:
+class SourceFiles:
     """Remembers its answers, so it should last no longer than one pickling."""
 
     def __init__(self) -> None:

@@ -25,7 +25,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from gradparity._files.guard import Confinement
 from gradparity._launch import compat
-from gradparity._launch.failures import Failure, divert_warnings
+from gradparity._launch.failures import RankFailure, divert_warnings
 from gradparity._launch.isolation import Surroundings
 from gradparity._launch.leftovers import Leftovers, finish_open_files
 from gradparity._launch.module_state import ModuleAdopter
@@ -130,12 +130,12 @@ class _Process:
         # A count, since touching each name would make a fork copy its page.
         inherited = len(sys.modules)
         compiler = compat.read_compiler_settings() if spec.may_be_kept else {}
-        outcome: Done | Failure
+        outcome: Done | RankFailure
         try:
             with warnings.catch_warnings():
                 self._run(spec)
         except BaseException as error:
-            outcome = Failure.of(error, spec.rank)
+            outcome = RankFailure.of(error, spec.rank)
         else:
             new = list(islice(reversed(sys.modules), max(len(sys.modules) - inherited, 0)))
             outcome = Done(worth_preloading(reversed(new)))

@@ -53,14 +53,14 @@ REFERENCE = "In the reference (world size 1)"
 
 
 @dataclass(frozen=True)
-class Work:
+class ProgramWork:
     plan: Plan
     task: Task
     restart: Restart | None
     may_end_sooner: bool
 
 
-def run_reference(ctx: Context, arguments: Mapping[str, Any], work: Work, emit: Any) -> None:
+def run_reference(ctx: Context, arguments: Mapping[str, Any], work: ProgramWork, emit: Any) -> None:
     relay = Relay(emit, ctx.device, work.restart.after if work.restart else None)
     turns = Turns(ctx.device, relay.announce)
     follower = Follower(ctx.device, relay, turns, work.task.width)
@@ -81,13 +81,13 @@ def run_reference(ctx: Context, arguments: Mapping[str, Any], work: Work, emit: 
     follower.end(ended)
 
 
-def _judge(work: Work, relay: Relay, turns: Turns, follower: Follower, threads: int) -> None:
+def _judge(work: ProgramWork, relay: Relay, turns: Turns, follower: Follower, threads: int) -> None:
     try:
         stop = turns.await_program()
         torch.set_num_threads(threads)
         with on_device(relay.device):
             _require_an_update(relay, stop)
-            run = _Run.start(work, relay, follower, stop.at)
+            run = _Judging.start(work, relay, follower, stop.at)
             del stop
             relay.end(run.judge())
     except OtherWidth as other:
@@ -108,8 +108,8 @@ def _require_an_update(relay: Relay, stop: Stop) -> None:
 
 
 @dataclass(kw_only=True)
-class _Run:
-    work: Work
+class _Judging:
+    work: ProgramWork
     relay: Relay
     reference: FoundReference
     check: Check
@@ -121,7 +121,7 @@ class _Run:
     """By option and pattern: the error to raise at the end, or `None` once it has matched."""
 
     @classmethod
-    def start(cls, work: Work, relay: Relay, follower: Follower, own: OwnUpdate) -> _Run:
+    def start(cls, work: ProgramWork, relay: Relay, follower: Follower, own: OwnUpdate) -> _Judging:
         reference = FoundReference.of(follower, own, relay.device)
         if work.plan.dropout_off:
             reference.replayer.dropout_off = DropoutOff()

@@ -29,9 +29,9 @@ from gradparity._record.monitor import CollectiveMonitor
 from gradparity._reference.following import Width
 from gradparity._report.progress import Progress
 from gradparity._report.report import Report
-from gradparity._runs.in_reference import REFERENCE, Work, run_reference
+from gradparity._runs.in_reference import REFERENCE, ProgramWork, run_reference
 from gradparity._runs.outcome import Outcome, with_masks_if_possible
-from gradparity._runs.relay import End, Gather, Relaunch, Turn
+from gradparity._runs.relay import Finished, Gather, Relaunch, Turn
 
 _NEEDS_SEVERAL_RANKS = (
     "The ranks got further than this. If the program refuses a single rank, let it run on one, or "
@@ -77,7 +77,7 @@ def run_check(programs: Programs) -> Report:
         plan = replace(programs.plan, dropout_off=dropout_off)
         while True:
             with guarding(options.env, writable) as guard, ExitStack() as running:
-                run = _Run(replace(programs, plan=plan), width, guard, running)
+                run = _Serving(replace(programs, plan=plan), width, guard, running)
                 outcome = run.serve()
             if isinstance(outcome, Outcome):
                 break
@@ -89,7 +89,7 @@ def run_check(programs: Programs) -> Report:
 
 
 @dataclass
-class _Run:
+class _Serving:
     programs: Programs
     width: Width
     guard: Guard
@@ -112,7 +112,7 @@ class _Run:
                 with self._naming(REFERENCE, self._advice_on_one_process):
                     (request,) = self._reference.gather(is_timed)
                 forwarded.close()
-                if isinstance(request, End):
+                if isinstance(request, Finished):
                     break
                 if isinstance(request, Turn):
                     is_timed = request.is_programs
@@ -151,7 +151,7 @@ class _Run:
         alone.placement = place_alone(self._launcher.device, plan.options.env)
         function = "against" if "against" in programs.functions else "train"
         task = replace(self._task, function=function, confinement=self.guard.new_run("reference"))
-        work = Work(plan, task, programs.restart, programs.may_end_sooner)
+        work = ProgramWork(plan, task, programs.restart, programs.may_end_sooner)
         self._reference = _start(alone, run_reference, task, work, self.running)
 
     def _relaunch(self, request: Relaunch) -> None:

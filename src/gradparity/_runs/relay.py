@@ -51,7 +51,7 @@ class Turn(NamedTuple):
     step: int
 
 
-class End(NamedTuple):
+class Finished(NamedTuple):
     value: Any = None
     error: BaseException | None = None
     trace: str = ""
@@ -137,7 +137,7 @@ class Relay:
     ) -> NoReturn:
         """From either thread. An exception could be caught by the program, so this waits to die."""
         self.emit.ask(
-            End(
+            Finished(
                 value,
                 None if error is None else sendable(error),
                 trace,

@@ -40,7 +40,7 @@ from gradparity._shards.names import matching
 
 
 @dataclass(frozen=True)
-class Work:
+class WrapperWork:
     plan: Plan
     in_place: bool
     """Whether the ranks are the caller's own processes."""
@@ -57,7 +57,7 @@ class Work:
         return works
 
 
-def run_check(work: Work, launcher: Launcher) -> Report:
+def run_check(work: WrapperWork, launcher: Launcher) -> Report:
     def run(dropout_off: bool) -> Outcome:
         plan = replace(work.plan, dropout_off=dropout_off)
         with ExitStack() as cleanup:
@@ -66,7 +66,7 @@ def run_check(work: Work, launcher: Launcher) -> Report:
     return with_masks_if_possible(run, work.plan.options.waive)
 
 
-def _run(work: Work, launcher: Launcher, cleanup: ExitStack) -> Outcome:
+def _run(work: WrapperWork, launcher: Launcher, cleanup: ExitStack) -> Outcome:
     plan = work.plan
     steps = len(plan.feed.steps)
     card = Scorecard(plan.options.waive)
@@ -126,8 +126,10 @@ def _run(work: Work, launcher: Launcher, cleanup: ExitStack) -> Outcome:
         del failure  # Its traceback holds this frame, in a cycle that would keep the model.
 
 
-def _trace_ranks(work: Work, launcher: Launcher, step: int, compiles: bool) -> list[TracedPass]:
-    payloads = [(own, compiles) for own in work.by_rank(step + 1)]
+def _trace_ranks(
+    work: WrapperWork, launcher: Launcher, step: int, compiles: bool
+) -> list[TracedPass]:
+    payloads = [(rank_work, compiles) for rank_work in work.by_rank(step + 1)]
     with launcher.start(loop.trace, payloads) as ranks:
         for _ in range(step):
             ranks.gather()
@@ -147,7 +149,7 @@ class _Past:
 
 
 def _resume(
-    work: Work,
+    work: WrapperWork,
     check: Check,
     updates: UpdateCheck,
     state: State,
