@@ -4,7 +4,7 @@ import gc as _gc
 import typing as _typing
 from importlib import import_module as _import_module
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if _typing.TYPE_CHECKING:
     from gradparity._public import *  # noqa: F403

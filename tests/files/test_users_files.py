@@ -7,6 +7,7 @@ import os
 import shutil
 import sqlite3
 import subprocess
+import tempfile
 from contextlib import closing, suppress
 from pathlib import Path
 
@@ -18,7 +19,7 @@ import torch.distributed as dist
 import gradparity as gp
 from kit import restricted
 from kit.processes import run_python, write
-from kit.programs import fails, join, mlp, own_part, passes, program, reconstruct
+from kit.programs import fails, join, mlp, own_part, passes, program, reconstruct, summed
 
 WEEK = "a week of training"
 
@@ -266,3 +267,25 @@ def test_the_same_holds_where_the_kernel_cannot_hold_a_call(tmp_path):
     arguments = "-m", "pytest", __file__, "-k", chosen, "-x", f"--basetemp={tmp_path / 'inner'}"
     code, output = run_python(restricted.__file__, "seccomp", *arguments, cwd=tmp_path)
     assert code == 0, output
+
+
+def test_each_run_of_the_ranks_has_one_path_and_none_of_the_earlier_files(project, monkeypatch):
+    """CUDA caches kernels by that path. A failure runs the ranks twice."""
+    monkeypatch.setattr(tempfile, "tempdir", str(project.parent / "temporary"))
+    os.mkdir(tempfile.gettempdir())
+    log = write(project.parent / "logs" / "paths", "")
+    summing = program(loss=summed)
+
+    def train(ctx):
+        if ctx.rank == 1:
+            with open(log, "a") as paths:
+                print(os.getcwd(), os.path.exists("new"), os.listdir(ctx.folder), file=paths)
+            write(Path("new"), "")
+            write(ctx.folder / "new", "")
+        summing(ctx)
+
+    for _ in range(2):
+        fails(train, "grad", options=gp.Options(writable=[log]))
+    first, *others = log.read_text().splitlines()
+    assert first.endswith(" False []") and others == [first] * 3
+    assert not os.listdir(tempfile.gettempdir())

@@ -24,6 +24,17 @@ report = gp.check_parity(
 report.save("report.html")
 print(gp.__file__, report, sep="\\n")
 """
+SCRIPT = """
+import torch, torch.distributed as dist
+
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+optimizer = torch.optim.AdamW(model.parameters())
+for batch in torch.randn(2, 8, 4, generator=torch.Generator().manual_seed(0)):
+    model(batch[dist.get_rank() :: dist.get_world_size()]).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
 
 
 def pip(*arguments):
@@ -43,7 +54,7 @@ def git_url(folder):
 
 
 @pytest.mark.parametrize("source", [wheel, git_url])
-def test_installed_elsewhere_it_runs_the_main_job(source, tmp_path):
+def test_installed_elsewhere_the_library_and_the_command_run_a_check(source, tmp_path):
     site = tmp_path / "site"
     pip("install", source(tmp_path), "--target", site)
     env = {**os.environ, "PYTHONPATH": str(site)}
@@ -53,6 +64,9 @@ def test_installed_elsewhere_it_runs_the_main_job(source, tmp_path):
         "Parity holds over 3 steps.",
     ]
     assert (site / "gradparity" / "py.typed").exists()
+    (tmp_path / "train.py").write_text(SCRIPT)
+    said = subprocess.check_output([site / "bin" / "gradparity", "train.py"], cwd=tmp_path, env=env)
+    assert said.decode().startswith("Parity holds over 2 steps.")
 
 
 def imports(file):

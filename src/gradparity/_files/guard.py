@@ -133,12 +133,18 @@ class Guard:
         self._problem: Exception | None = None
 
     def new_run(self, name: str) -> Confinement:
+        """An earlier run of that name must have ended. This one has its paths, and no file."""
         folder = self._folder / name
         temporary = self._folder / f"{name}-tmp"
         root = self._folder / f"{name}-root"
+        if name in self._workspaces:
+            earlier = Path(tempfile.mkdtemp(dir=self._folder))
+            for path in filter(os.path.lexists, (folder, temporary, root)):
+                path.rename(earlier / path.name)
+        else:
+            (self._short / name).symlink_to(temporary)
         folder.mkdir()
         temporary.mkdir()
-        (self._short / name).symlink_to(temporary)
         mirror = Mirror(str(root), self._directory, self._rules.places.allowed)
         self._workspaces[name] = Workspace(mirror, [str(folder), str(temporary), str(root)])
         variables: dict[str, str | None] = {

@@ -5,6 +5,7 @@ This file is also that process's script, so it imports only the standard library
 
 from __future__ import annotations
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ import sys
 import tempfile
 import threading
 import time
+import uuid
 from contextlib import suppress
 from pathlib import Path
 
@@ -39,9 +41,19 @@ class Janitor:
         self._process.communicate(b"\0")
 
     def new_folder(self, parent: str | None = None) -> Path:
-        folder = os.path.realpath(tempfile.mkdtemp(prefix="gradparity-", dir=parent))
-        self.remove_later(folder)
-        return Path(folder)
+        """With the first name that is free, so that a later check usually has the same path.
+
+        CUDA caches the kernels that it compiles by the working directory, and cuDNN's attention
+        takes seconds to compile.
+        """
+        parent = os.path.realpath(parent or tempfile.gettempdir())
+        for number in itertools.count():
+            folder = Path(parent, f"gradparity-{os.getuid()}-{number}")
+            with suppress(FileExistsError):
+                folder.mkdir(mode=0o700)
+                break
+        self.remove_later(str(folder))
+        return folder
 
     def remove_later(self, path: str) -> None:
         assert self._process.stdin is not None
@@ -66,6 +78,15 @@ def _await_paths(caller: int) -> list[bytes]:
 def _remove(path: bytes) -> None:
     with suppress(OSError):
         os.unlink(path)
+    # Once the name is free, another check may take it, whose folder a second attempt must not meet.
+    aside = path + f"-{uuid.uuid4().hex}".encode()
+    try:
+        os.rename(path, aside)
+        path = aside
+    except FileNotFoundError:
+        return
+    except OSError:  # A full disk may have no room for the longer name.
+        pass
     for _ in range(_ATTEMPTS):
         shutil.rmtree(path, ignore_errors=True)
         if not os.path.lexists(path):

@@ -165,7 +165,7 @@ class _Serving:
             launcher.label = "restarted rank {}"
             self._side = "After the restart"
         else:
-            task = replace(task, confinement=self.guard.new_run("traced"))
+            task = replace(task, confinement=self.guard.new_run("ranks"))
             self._is_tracing = True
         self._ranks = _start(launcher, run_ranks, task, task, self._ranks_running)
 
