@@ -1,7 +1,7 @@
 """Assertions on what was recorded, and the sizes that FSDP is expected to have.
 
-Those come from the plain model and what the user declares. Nothing is read from FSDP's own state,
-or a policy that failed to apply would go unnoticed.
+The expected sizes come from the plain model and from what the user declares. Reading them from
+FSDP's state would hide a policy that failed to apply.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _MOST_LINES = 20
 Units = Collection[str | type[nn.Module]] | str | type[nn.Module]
 Float8 = bool | Collection[str]
 
-# Scalars such as the loss, step counts and float8 scales.
+# Room in a memory budget for scalars, such as the loss, step counts and float8 scales.
 _SMALL_TENSOR_BYTES = 64 * 1024
 
 
@@ -44,14 +44,16 @@ def assert_same_order(
     """Both recordings hold equal events in the same order, whatever their `step`."""
     __tracebackhide__ = True
     kinds = (ShardingEvent, CollectiveEvent)
-    got: list[Any] = [dataclasses.replace(e, step=None) for e in _read(actual, *kinds)]
-    want: list[Any] = [dataclasses.replace(e, step=None) for e in _read(expected, *kinds)]
+    got: list[Any] = [dataclasses.replace(e, step=None) for e in _require_events(actual, *kinds)]
+    want: list[Any] = [dataclasses.replace(e, step=None) for e in _require_events(expected, *kinds)]
     if got == want:
         return
-    pairs = enumerate(zip(got, want, strict=False))
-    first = next((at for at, (a, b) in pairs if a != b), min(len(got), len(want)))
+    first = 0
+    while first < min(len(got), len(want)) and got[first] == want[first]:
+        first += 1
     start = max(first - _DIFF_CONTEXT, 0)
-    old, new = [[_show(e) for e in side[start : start + _MOST_LINES]] for side in (want, got)]
+    old = [_show(event) for event in want[start : start + _MOST_LINES]]
+    new = [_show(event) for event in got[start : start + _MOST_LINES]]
     diff = [line for line in difflib.ndiff(old, new) if not line.startswith("?")]
     raise AssertionError(
         f"The recordings first differ at event {first} (- expected, {len(want)} events; "
@@ -78,9 +80,10 @@ def assert_collectives(
     for each event, or a mapping by module, in which case every module in it must appear.
     """
     __tracebackhide__ = True
-    recorded = _read(events, CollectiveEvent)
+    recorded = _require_events(events, CollectiveEvent)
     chosen = _select(recorded, kind, phase, step)
-    if (len(chosen) != count) if count is not None else not chosen:
+    has_right_count = bool(chosen) if count is None else len(chosen) == count
+    if not has_right_count:
         wanted = "some" if count is None else count
         problem = f"Expected {wanted} {_selection(kind, phase, step)}, but found {len(chosen)}"
         raise _failure(problem, chosen or recorded)
@@ -102,7 +105,7 @@ def assert_launches_before_waits(
 ) -> None:
     """In each step, all the selected collectives were launched before any was waited for."""
     __tracebackhide__ = True
-    recorded = _read(events, CollectiveEvent)
+    recorded = _require_events(events, CollectiveEvent)
     chosen = _select(recorded, kind, phase, step)
     if not chosen:
         raise _failure(f"Found no {_selection(kind, phase, step)} among", recorded)
@@ -112,8 +115,8 @@ def assert_launches_before_waits(
             "are waited for. Waits on futures and in DDP's C++ reducer cannot be seen",
             unseen,
         )
-    for each in dict.fromkeys(event.step for event in chosen):
-        launches = [event for event in chosen if event.step == each]
+    for launch_step in dict.fromkeys(event.step for event in chosen):
+        launches = [event for event in chosen if event.step == launch_step]
         first = min(launches, key=lambda event: event.waited_at or 0)
         if late := [event for event in launches if event.index > (first.waited_at or 0)]:
             raise _failure(f"These were launched after the wait for {_show(first)}", late)
@@ -122,7 +125,7 @@ def assert_launches_before_waits(
 def assert_memory_within(events: Iterable[MemoryEvent], budget: int | Mapping[str, int]) -> None:
     """No peak is above `budget`: bytes for every phase, or a mapping from phases to bytes."""
     __tracebackhide__ = True
-    recorded = _read(events, MemoryEvent)
+    recorded = _require_events(events, MemoryEvent)
     phases = list(dict.fromkeys(event.phase for event in recorded))
     limits = budget if isinstance(budget, Mapping) else dict.fromkeys(phases, budget)
     if not limits:
@@ -131,17 +134,21 @@ def assert_memory_within(events: Iterable[MemoryEvent], budget: int | Mapping[st
         raise AssertionError(f"The budget names {absent}, but only {phases} were recorded.")
     if not any(event.peak_bytes for event in recorded):
         raise AssertionError("No allocation was recorded. Was memory recorded on the right device?")
-    lines = [
-        f"  {e.phase}{_in_step(e.step)}: {e.peak_bytes:,} bytes at the peak, "
-        f"{e.peak_bytes - limits[e.phase]:,} above the budget of {limits[e.phase]:,}"
-        for e in recorded
-        if e.phase in limits and not e.peak_bytes <= limits[e.phase]
-    ]
+    lines = []
+    for event in recorded:
+        if event.phase not in limits:
+            continue
+        limit = limits[event.phase]
+        if not event.peak_bytes <= limit:  # so that a NaN budget fails too
+            lines.append(
+                f"  {event.phase}{_in_step(event.step)}: {event.peak_bytes:,} bytes at the peak, "
+                f"{event.peak_bytes - limit:,} above the budget of {limit:,}"
+            )
     if lines:
         raise AssertionError("Memory is over budget:\n" + "\n".join(lines[:_MOST_LINES]))
 
 
-def _read(events: Iterable[Event], *kinds: type) -> list[Event]:
+def _require_events(events: Iterable[Event], *kinds: type) -> list[Event]:
     __tracebackhide__ = True
     listed = list(events)
     if not listed:
@@ -149,10 +156,10 @@ def _read(events: Iterable[Event], *kinds: type) -> list[Event]:
             "The recording is empty, so it proves nothing. Run the code inside the hook's block, "
             "or name the hook in probes=."
         )
-    if strangers := [event for event in listed if not isinstance(event, kinds)]:
+    if others := [event for event in listed if not isinstance(event, kinds)]:
         raise TypeError(
             f"Expected one rank's {' or '.join(kind.__name__ for kind in kinds)}s, as in "
-            f"report.collectives[0]; got a sequence of {type(strangers[0]).__name__}."
+            f"report.collectives[0]; got a sequence of {type(others[0]).__name__}."
         )
     return listed
 
@@ -185,8 +192,10 @@ def _assert_bytes(
         if absent := [module for module in sizes if all(e.module != module for e in events)]:
             raise _failure(f"Expected events of the modules {absent}, but found only", events)
         want = [None if e.module is None else sizes.get(e.module) for e in events]
+    elif isinstance(sizes, int):
+        want = [sizes] * len(events)
     else:
-        want = [sizes] * len(events) if isinstance(sizes, int) else list(sizes)
+        want = list(sizes)
     if got != want:
         raise _failure(f"Expected {name} of {want}, but found {got}", events)
 
@@ -199,7 +208,8 @@ def _failure(problem: str, events: Sequence[CollectiveEvent]) -> AssertionError:
 
 
 def _selection(kind: str | None, phase: str | None, step: int | None) -> str:
-    return f"{kind or 'collective'}{f' in {phase}' if phase else ''}{_in_step(step)}"
+    in_phase = f" in {phase}" if phase else ""
+    return f"{kind or 'collective'}{in_phase}{_in_step(step)}"
 
 
 def _in_step(step: int | None) -> str:
@@ -207,7 +217,7 @@ def _in_step(step: int | None) -> str:
 
 
 def _show(event: ShardingEvent | CollectiveEvent) -> str:
-    """Has every field that `==` looks at, so that a diff of these lines hides nothing."""
+    """One line with every field that `==` compares, so that a diff of such lines hides nothing."""
     text = f"{event.phase}{_in_step(event.step)}: {event.kind}"
     if event.module is not None:
         text += f" {event.module or '(root)'}"
@@ -280,6 +290,8 @@ def expected_fsdp_memory(
 
 @dataclass(frozen=True)
 class _Unit:
+    """The parameters of one FSDP unit. Each method gives unsharded bytes, with their padding."""
+
     name: str
     shards: int
     params: list[nn.Parameter]
@@ -331,41 +343,47 @@ def _in_flight(
 def _find_units(model: nn.Module, shards: int, units: Units, float8: Float8) -> list[_Unit]:
     require_count("shards", shards)
     names = _unit_names(model, units)
-    holders: dict[nn.Parameter, list[str]] = {}
+    paths_of: dict[nn.Parameter, list[str]] = {}
     for name, param in model.named_parameters(remove_duplicate=False):
-        holders.setdefault(param, []).append(name)
-    if not holders:
+        paths_of.setdefault(param, []).append(name)
+    if not paths_of:
         raise ValueError("The model has no parameters. Pass the plain model, before it is wrapped.")
-    owned: dict[str, list[nn.Parameter]] = {name: [] for name in ("", *names)}
-    for param, paths in holders.items():
+    by_unit: dict[str, list[nn.Parameter]] = {name: [] for name in ("", *names)}
+    for param, paths in paths_of.items():
         # A tied parameter belongs to the innermost unit that holds all of its uses.
         around = [name for name in names if all(path.startswith(f"{name}.") for path in paths)]
-        owned[max(around, key=len, default="")].append(param)
-    narrow = _float8_parameters(model, float8)
-    return [_Unit(name, shards, params, narrow) for name, params in owned.items() if params]
+        by_unit[max(around, key=len, default="")].append(param)
+    in_float8 = _float8_parameters(model, float8)
+    return [_Unit(name, shards, params, in_float8) for name, params in by_unit.items() if params]
 
 
 def _unit_names(model: nn.Module, units: Units) -> list[str]:
+    """The names of the modules that `units` selects, in the model's order and without the root."""
+    if isinstance(units, str | type):
+        units = [units]
+    modules = dict(model.named_modules())
     names: set[str] = set()
-    for unit in [units] if isinstance(units, str | type) else units:
-        if not isinstance(unit, str | type):
+    for unit in units:
+        if isinstance(unit, str):
+            matches = [name for name in modules if _matches(name, unit)]
+        elif isinstance(unit, type):
+            matches = [name for name, module in modules.items() if isinstance(module, unit)]
+        else:
             raise TypeError(f"units takes classes or name patterns; got {type(unit).__name__}.")
-        matches = [
-            name
-            for name, module in model.named_modules()
-            if (_matches(name, unit) if isinstance(unit, str) else isinstance(module, unit))
-        ]
         if not matches:
             raise ValueError(f"units has {unit!r}, which matches no module of the model.")
         names.update(matches)
-    return [name for name, _ in model.named_modules() if name and name in names]
+    return [name for name in modules if name and name in names]
 
 
 def _float8_parameters(model: nn.Module, float8: Float8) -> set[torch.Tensor]:
-    if isinstance(float8, bool):
-        return {m.weight for m in model.modules() if float8 and isinstance(m, nn.Linear)}
+    if float8 is False:
+        return set()
+    if float8 is True:
+        return {module.weight for module in model.modules() if isinstance(module, nn.Linear)}
+    patterns = [float8] if isinstance(float8, str) else float8
     params: set[torch.Tensor] = set()
-    for pattern in [float8] if isinstance(float8, str) else float8:
+    for pattern in patterns:
         matches = [param for name, param in model.named_parameters() if _matches(name, pattern)]
         if not matches:
             raise ValueError(f"float8 has {pattern!r}, which matches no parameter of the model.")

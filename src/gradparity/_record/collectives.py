@@ -21,8 +21,9 @@ from gradparity._record.compat import collectives, frames, sharding
 from gradparity._record.compat.collectives import Call
 from gradparity._record.compat.frames import Role
 from gradparity._record.events import CollectiveEvent, Issued
-from gradparity._record.hooks import OnMissed, Position, SharedHook, fail, own_loop, tick
+from gradparity._record.hooks import OnMissed, Position, SharedHook, fail, position_from_stack, tick
 from gradparity._shards.names import module_names
+from gradparity._wording import name_dtype
 
 # DDP's waits cannot be seen, so its launches would pile up without a bound.
 _MOST_PENDING = 4096
@@ -65,6 +66,8 @@ class Listener:
 
 
 class _Coalescing(threading.local):
+    """This thread's launches that have no work yet. The end of a coalesced batch gives one."""
+
     def __init__(self) -> None:
         self.launches: deque[Launch] = deque(maxlen=_MOST_PENDING)
         self.is_open = False
@@ -97,7 +100,7 @@ class _Matcher:
             except TorchChanged as error:
                 listener.missed(error)
         if work is None and not call.is_async:
-            with _announce([launch], timed=False):  # the backend has waited by itself
+            with _announce_wait([launch], timed=False):  # the backend has waited by itself
                 return
         if self._coalescing.is_open:  # torch 2.16's NCCL returns works that nobody waits for.
             work = None
@@ -124,7 +127,8 @@ class _Matcher:
             found = [launch for work in works for launch in self._by_work.pop(work, ())]
             for storage in _storages(tensors):
                 found += self._by_storage.pop(storage, ())
-        with _announce([each for each in dict.fromkeys(found) if each.waited_at is None], timed):
+        pending = [launch for launch in dict.fromkeys(found) if launch.waited_at is None]
+        with _announce_wait(pending, timed):
             yield
 
     def _remember(self, launch: Launch, work: int | None, tensors: list[torch.Tensor]) -> None:
@@ -148,7 +152,8 @@ def _drop_oldest(table: dict[Any, Any]) -> None:
 
 
 @contextmanager
-def _announce(launches: list[Launch], timed: bool) -> Iterator[None]:
+def _announce_wait(launches: list[Launch], timed: bool) -> Iterator[None]:
+    """Tells the listeners when the wait for `launches` begins, and how it ends."""
     listeners = COLLECTIVES.listeners
     for launch in launches:
         launch.waited_at = tick()
@@ -165,18 +170,22 @@ def _announce(launches: list[Launch], timed: bool) -> Iterator[None]:
 
 
 def _storages(tensors: list[torch.Tensor]) -> list[weakref.ref[torch.UntypedStorage]]:
-    return [weakref.ref(each.untyped_storage()) for each in tensors if each.layout == torch.strided]
+    dense = [tensor for tensor in tensors if tensor.layout == torch.strided]
+    return [weakref.ref(tensor.untyped_storage()) for tensor in dense]
 
 
 def _summarize(call: Call) -> Launch:
     tensors = call.inputs + call.outputs
     # An empty tensor may have any dtype, such as that of a rank with nothing to exchange.
     dtypes = dict.fromkeys(tensor.dtype for tensor in tensors if tensor.numel())
+    dtype = next(iter(dtypes), None)
+    if dtype is None and tensors:
+        dtype = tensors[0].dtype
     issued = Issued(
         kind=call.kind,
         group=call.group,
         ranks=call.ranks,
-        dtype="/".join(str(dtype).removeprefix("torch.") for dtype in dtypes) or None,
+        dtype="/".join(map(name_dtype, dtypes)) or None,
         sizes=_agreed_sizes(call),
         expects=call.expected,
         op=call.op,
@@ -187,7 +196,7 @@ def _summarize(call: Call) -> Launch:
     return Launch(
         index=tick(),
         issued=issued,
-        dtype=next(iter(dtypes), tensors[0].dtype if tensors else None),
+        dtype=dtype,
         in_bytes=sum(map(collectives.payload_bytes, call.inputs)),
         out_bytes=sum(map(collectives.payload_bytes, call.outputs)),
         on_cpu=call.on_cpu,
@@ -202,8 +211,8 @@ def _agreed_sizes(call: Call) -> tuple[int, ...]:
     if call.kind in ("all_gather", "reduce_scatter"):  # NCCL lets the ranks' own parts differ
         whole = call.outputs if call.kind == "all_gather" else call.inputs
         return (sum(tensor.numel() for tensor in whole),)
-    own = call.outputs if call.kind in ("scatter", "recv") else call.inputs
-    return tuple(tensor.numel() for tensor in own)
+    tensors = call.outputs if call.kind in ("scatter", "recv") else call.inputs
+    return tuple(tensor.numel() for tensor in tensors)
 
 
 COLLECTIVES: SharedHook[Listener] = SharedHook(lambda: collectives.intercept(_Matcher()))
@@ -222,7 +231,7 @@ def record_collectives(
     `waited_at` once the wait is seen.
     """
     require_callable("on_event", on_event, optional=True)
-    recorder = CollectiveRecorder(own_loop, on_event)
+    recorder = CollectiveRecorder(position_from_stack, on_event)
     with COLLECTIVES.listening(recorder):
         yield recorder.events
 
@@ -243,7 +252,7 @@ class CollectiveRecorder(Listener):
         self._lock = threading.Lock()
 
     def use_names(self, names: Mapping[nn.Module, str]) -> None:
-        """Without them, modules are named from the outermost one that is being called."""
+        """Sets the modules' names. By default they are relative to the outermost one called."""
         self._names = weakref.WeakKeyDictionary(names)
         self._learns_names = False
 
@@ -252,7 +261,7 @@ class CollectiveRecorder(Listener):
 
     def launched(self, launch: Launch) -> None:
         issued = launch.issued
-        (phase, step) = self._position()
+        phase, step = self._position()
         event = CollectiveEvent(
             kind=issued.kind,
             dtype=launch.dtype,
@@ -276,7 +285,8 @@ class CollectiveRecorder(Listener):
         with self._lock:
             # The list is the user's, who may have emptied it, so no position is kept.
             for at in reversed(range(len(self.events))):
-                if (event := self.events[at]).index == launch.index:
+                event = self.events[at]
+                if event.index == launch.index:
                     self.events[at] = dataclasses.replace(event, waited_at=launch.waited_at)
                     return
 
@@ -288,19 +298,17 @@ class CollectiveRecorder(Listener):
 
     def _current_module(self) -> str | None:
         """The FSDP unit that communicates, or else the innermost module being called."""
-        callers = [pair for pair in stack.roles() if pair[0] in _CALLERS]
+        callers = [(role, frame) for role, frame in stack.roles() if role in _CALLERS]
         if not callers:
             return None
         role, outermost = callers[-1]
         if self._learns_names and role is Role.MODULE_CALL:
-            self._learn(frames.subject(outermost))
+            root = frames.subject(outermost)
+            if root not in self._names:
+                self._names.update(module_names(root))
         role, innermost = callers[0]
         subject = frames.subject(innermost)
         modules = (subject,) if role is Role.MODULE_CALL else sharding.unit_modules(subject)
         if not all(module in self._names for module in modules):
             return None
         return ", ".join(self._names[module] for module in modules)
-
-    def _learn(self, root: nn.Module) -> None:
-        if root not in self._names:
-            self._names.update(module_names(root))

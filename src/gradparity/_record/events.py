@@ -83,7 +83,7 @@ class Recorded:
     memory: tuple[MemoryEvent, ...] = ()
     issued: tuple[Issued, ...] = ()
     notes: tuple[str, ...] = ()
-    """What could not be recorded on this version of torch. Each comes once."""
+    """What could not be recorded on this version of torch. Each note is sent only once."""
     watched: bool = True
     """Whether `issued` has been complete so far. If not, it shows nothing about the ranks."""
 

@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 from gradparity._compat import TorchChanged
 from gradparity._record import stack
 
-Listener = TypeVar("Listener")
+ListenerT = TypeVar("ListenerT")
 
 Position = Callable[[], tuple[str, int | None]]
 """Returns the phase and the step that an event made now belongs to."""
@@ -23,25 +23,26 @@ tick = itertools.count().__next__
 
 
 def fail(error: TorchChanged) -> None:
-    """Outside a check the recording is all that was asked for, and must not be silently short."""
+    """Raises. Outside a check the recording is the only result, so it must not lack events."""
     raise error
 
 
-def own_loop() -> tuple[str, None]:
+def position_from_stack() -> tuple[str, None]:
+    """The `Position` outside a check, where the steps are not known."""
     return stack.current_phase(), None
 
 
-class SharedHook(Generic[Listener]):
+class SharedHook(Generic[ListenerT]):
     """Installs an interception for its first listener and removes it after its last."""
 
     def __init__(self, install: Callable[[], AbstractContextManager[object]]) -> None:
-        self.listeners: tuple[Listener, ...] = ()
+        self.listeners: tuple[ListenerT, ...] = ()
         self._install = install
         self._installed = ExitStack()
         self._lock = threading.Lock()
 
     @contextmanager
-    def listening(self, listener: Listener) -> Iterator[None]:
+    def listening(self, listener: ListenerT) -> Iterator[None]:
         with self._lock:
             if not self.listeners:
                 self._installed.enter_context(self._install())
@@ -50,6 +51,6 @@ class SharedHook(Generic[Listener]):
             yield
         finally:
             with self._lock:
-                self.listeners = tuple(each for each in self.listeners if each is not listener)
+                self.listeners = tuple(other for other in self.listeners if other is not listener)
                 if not self.listeners:
                     self._installed.close()

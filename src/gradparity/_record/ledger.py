@@ -11,7 +11,7 @@ from gradparity._record.events import Issued
 
 
 @dataclass(frozen=True)
-class Mismatch:
+class CollectiveMismatch:
     """A collective on which `ranks` disagree. `detail` has a line for each of them."""
 
     name: str
@@ -47,7 +47,10 @@ def find_channel(rank: int, call: Issued) -> tuple[Channel, int] | None:
 
 
 class WildcardReceives:
-    """Where a rank receives from any source. Which send each receive took is not known there."""
+    """The channels on which a rank receives from any source.
+
+    Their calls cannot be compared, since it is not known which send each receive took.
+    """
 
     def __init__(self) -> None:
         self._receivers: set[tuple[str, int, int | None]] = set()
@@ -68,7 +71,7 @@ class CollectiveLedger:
         self._matched: Counter[Channel] = Counter()
         self._wildcards = WildcardReceives()
 
-    def add(self, issued_by_rank: Sequence[Iterable[Issued]]) -> Mismatch | None:
+    def add(self, issued_by_rank: Sequence[Iterable[Issued]]) -> CollectiveMismatch | None:
         """Takes each rank's new calls, and compares as far as all members of a group have come."""
         for rank, calls in enumerate(issued_by_rank):
             for call in calls:
@@ -82,7 +85,7 @@ class CollectiveLedger:
                     return _mismatch(channel, self._matched[channel], calls, problem)
         return None
 
-    def close(self) -> Mismatch | None:
+    def close(self) -> CollectiveMismatch | None:
         """The first call that some of its partners never made."""
         for channel, queues in self._comparable():
             if any(queues) and not all(queues):
@@ -100,11 +103,13 @@ class CollectiveLedger:
             self._queues[channel][position].append(call)
 
     def _comparable(self) -> Iterator[tuple[Channel, list[deque[Issued]]]]:
-        return (item for item in self._queues.items() if item[0] not in self._wildcards)
+        for channel, queues in self._queues.items():
+            if channel not in self._wildcards:
+                yield channel, queues
 
 
 def find_disagreement(calls: Sequence[Issued]) -> str | None:
-    """The first aspect in which calls that meet, in the order of their channel, do not fit."""
+    """The first aspect in which the calls disagree. They are in the order of `Channel.ranks`."""
     is_pair = calls[0].kind in ("send", "recv")
     if not is_pair and _differ(call.kind for call in calls):
         return "kind"
@@ -116,7 +121,9 @@ def find_disagreement(calls: Sequence[Issued]) -> str | None:
         return "size"
     if _differ(call.unit for call in calls if call.unit is not None):
         return "FSDP unit"
-    return "reduce op" if _differ(call.op for call in calls) else None
+    if _differ(call.op for call in calls):
+        return "reduce op"
+    return None
 
 
 def describe_call(call: Issued) -> str:
@@ -147,9 +154,10 @@ def _sizes_fit(calls: Sequence[Issued]) -> bool:
 
 def _mismatch(
     channel: Channel, number: int, calls: Sequence[Issued | None], problem: str
-) -> Mismatch:
+) -> CollectiveMismatch:
     kind = next(call.kind for call in calls if call)
     lines = [f"Call {number} in {channel}. {problem}:"]
     for rank, call in zip(channel.ranks, calls, strict=True):
         lines.append(f"  rank {rank}: {describe_call(call) if call else 'nothing'}")
-    return Mismatch(f"{kind} {number}", tuple(sorted(set(channel.ranks))), "\n".join(lines))
+    ranks = tuple(sorted(set(channel.ranks)))
+    return CollectiveMismatch(f"{kind} {number}", ranks, "\n".join(lines))

@@ -1,8 +1,8 @@
 """Records peak and live memory for each phase of a training loop.
 
-The phases are followed without a module hook or an optimizer hook, which dynamo traces and guards
-on. A profile function is invisible to it, and is set only while one of the cheap stretches of a
-step waits for the next phase to begin.
+The phases are followed with `sys.setprofile`, which dynamo cannot see. It would trace a module hook
+or an optimizer hook, and guard on it. A profile function slows down every Python call, so none is
+set during forward and backward.
 """
 
 from __future__ import annotations
@@ -30,7 +30,9 @@ class Meter:
 
     def __init__(self, allocator: _Allocator) -> None:
         self._allocator = allocator
-        self._baseline = self._peak = self._live = 0
+        self._baseline = 0
+        self._peak = 0
+        self._live = 0
 
     def read(self) -> tuple[int, int]:
         """The peak since the last reading, and the bytes that are live now."""
@@ -87,6 +89,7 @@ def open_meter(device: torch.device) -> Iterator[Meter]:
 
 
 BETWEEN = "between"
+"""The phase after backward or the optimizer's step, until the next one begins."""
 
 
 class _PhaseTracker:
@@ -116,7 +119,10 @@ class _PhaseTracker:
 
 @contextmanager
 def follow_phases(first: str, on_change: Callable[[str, str], None]) -> Iterator[None]:
-    """Calls `on_change(ended, begun)` at each change on this thread; the last begins `BETWEEN`."""
+    """Calls `on_change(ended, begun)` whenever this thread's phase changes.
+
+    Leaving the block ends the last phase, and begins `BETWEEN`.
+    """
     if sys.getprofile() not in (None, _on_profile_event):
         raise RuntimeError(
             "Memory cannot be split into phases under a Python profiler such as cProfile, since "
@@ -133,12 +139,12 @@ def follow_phases(first: str, on_change: Callable[[str, str], None]) -> Iterator
         tracker.enter(BETWEEN)
 
 
-def _own_trackers() -> list[_PhaseTracker]:
-    return [each for each in _TRACKERS.listeners if each.thread == threading.get_ident()]
+def _thread_trackers() -> list[_PhaseTracker]:
+    return [tracker for tracker in _TRACKERS.listeners if tracker.thread == threading.get_ident()]
 
 
 def _update_profile() -> None:
-    if any(each.phase not in ("forward", "backward") for each in _own_trackers()):
+    if any(tracker.phase not in ("forward", "backward") for tracker in _thread_trackers()):
         sys.setprofile(_on_profile_event)
     elif sys.getprofile() is _on_profile_event:
         sys.setprofile(None)
@@ -147,7 +153,7 @@ def _update_profile() -> None:
 @_compat.uncompiled
 def _on_profile_event(frame: FrameType, event: str, _: object) -> None:
     if event in ("call", "return") and (role := frames.role(frame.f_code)):
-        for tracker in _own_trackers():
+        for tracker in _thread_trackers():
             tracker.see(role, frame, event)
         _update_profile()
 
@@ -155,7 +161,9 @@ def _on_profile_event(frame: FrameType, event: str, _: object) -> None:
 @contextmanager
 def _around_backward() -> Iterator[None]:
     # Reentrant checkpoints run a backward inside backward, and closures inside the optimizer.
-    trackers = [each for each in _own_trackers() if each.phase not in ("backward", "optimizer")]
+    trackers = [
+        tracker for tracker in _thread_trackers() if tracker.phase not in ("backward", "optimizer")
+    ]
     _enter_all(trackers, "backward")
     try:
         yield
@@ -207,9 +215,12 @@ class MemoryRecorder:
         if ended == BETWEEN and begun == "optimizer":
             return  # what came after backward, such as clipping, is part of the update
         peak, live = self._meter.read()
-        if ended != BETWEEN or begun == "backward":  # a forward need not call a module
-            self._emit(MemoryEvent("forward" if ended == BETWEEN else ended, peak, live))
+        if ended != BETWEEN:
+            self._emit(MemoryEvent(ended, peak, live))
+        elif begun == "backward":  # there was a forward that called no module
+            self._emit(MemoryEvent("forward", peak, live))
         elif self.events and peak > self.events[-1].peak_bytes:
+            # A peak between two phases counts for the earlier one.
             self.events[-1] = dataclasses.replace(self.events[-1], peak_bytes=peak)
 
     def _emit(self, event: MemoryEvent) -> None:

@@ -50,7 +50,7 @@ class _Journal:
     length: int = 0
 
     def catch_up(self, path: Path) -> bool:
-        """Reads what was added, and says whether there was any."""
+        """Reads the whole lines that were added, and says whether there were any."""
         with path.open("rb") as file:
             file.seek(self.length)
             lines = [line for line in file if line.endswith(b"\n")]
@@ -62,10 +62,9 @@ class _Journal:
     def _apply(self, what: str, index: int, *details: Any) -> None:
         if what == "launching":
             fields, on_cpu, needed = details
-            issued = Issued._make(
-                tuple(each) if isinstance(each, list) else each for each in fields
-            )
-            self.entries[index] = _Entry(issued, on_cpu, needed)
+            # JSON has turned the tuples into lists.
+            values = [tuple(value) if isinstance(value, list) else value for value in fields]
+            self.entries[index] = _Entry(Issued._make(values), on_cpu, needed)
         elif what == "finished":
             self.finished = True
             self.alone = details[0]
@@ -86,11 +85,6 @@ class _Journal:
             # On CUDA the wait has only been handed to the stream, and is still to come.
             entry.needed = entry.needed and what == "waited" and not entry.on_cpu
             entry.blocking = False
-
-
-def _journal_paths(folder: Path) -> dict[int, Path]:
-    paths = folder.glob("collectives-*.jsonl")
-    return dict(sorted((int(path.stem.rpartition("-")[2]), path) for path in paths))
 
 
 @contextmanager
@@ -136,6 +130,7 @@ class _Writer(Listener):
         self._write("finished", -1, self._is_alone())
 
     def _is_alone(self) -> bool:
+        """Whether the rank has no other Python thread of its own that could issue collectives."""
         if frames.is_foreign(threading.current_thread()):
             return False
         return all(map(frames.is_foreign, set(threading.enumerate()) - self._known_threads))
@@ -145,14 +140,16 @@ class _Writer(Listener):
             self._file.write(json.dumps(record).encode() + b"\n")
 
 
-# How long all journals must stand still, so that what is under way can arrive. NCCL completes
-# unseen by the host, so there only a long silence tells a hang from a mismatch that returned.
+# How long no journal may grow before a hang is claimed, so that calls under way can arrive.
+# The host does not see NCCL complete a call. So on CUDA, only a long silence tells a hang from a
+# mismatched call that has returned.
 _QUIET_SECONDS_IF_HELD = 5.0
 _QUIET_SECONDS_ON_CPU = 1.0
 _QUIET_SECONDS_ON_CUDA = 10.0
 
 # gloo may run a reduce-scatter as an all-reduce, so that the two can meet and return garbage.
 _CAN_MEET = {"all_reduce", "reduce_scatter"}
+# The states in which a rank is inside the call.
 _INSIDE = ("launching", "waiting")
 
 
@@ -163,10 +160,11 @@ class CollectiveMonitor:
         self._folder: Path | None = None
         self._journals: dict[int, _Journal] = {}
         self._moved_at = 0.0
+        # `_moved_at` and `with_cuda` of the last search without a proof, which is not repeated.
         self._found_nothing: tuple[float, bool] | None = None
 
     def __reduce__(self) -> tuple[type[CollectiveMonitor], tuple[()]]:
-        return type(self), ()
+        return type(self), ()  # the ranks need none of the journals that were read
 
     def on_rank(self, folder: Path, rank: int) -> AbstractContextManager[None]:
         return _keep_journal(folder, rank)
@@ -179,9 +177,11 @@ class CollectiveMonitor:
         with_cuda = quiet >= _QUIET_SECONDS_ON_CUDA
         if quiet < _QUIET_SECONDS_ON_CPU or self._found_nothing == (self._moved_at, with_cuda):
             return None
-        groups = [each for each in _group_calls(self._journals) if each.on_cpu or with_cuda]
-        proofs = (_prove_impossible(group, self._journals) for group in groups)
-        proof = next(filter(None, proofs), None) or _prove_cycle(groups, self._journals)
+        groups = [group for group in _group_calls(self._journals) if group.on_cpu or with_cuda]
+        for group in groups:
+            if proof := _prove_impossible(group, self._journals):
+                return proof
+        proof = _prove_cycle(groups, self._journals)
         if proof is None:
             self._found_nothing = self._moved_at, with_cuda
         return proof
@@ -192,7 +192,8 @@ class CollectiveMonitor:
             return None
         for group in _group_calls(self._journals):
             waiting = [r for r, entry in group.present.items() if entry.needed and r not in held]
-            if waiting and (ahead := [rank for rank in group.absent if rank in held]):
+            ahead = [rank for rank in group.absent if rank in held]
+            if waiting and ahead:
                 return (
                     f"Rank {ahead[0]} has made an update that rank {waiting[0]} has not made. Rank "
                     f"{waiting[0]} has gone on to {group.title}. Look for a step of the optimizer "
@@ -205,12 +206,9 @@ class CollectiveMonitor:
         journals = self._journals
         if not self._is_complete() or not any(journal.entries for journal in journals.values()):
             return ""
-        titles = {
-            id(entry): group.title
-            for group in _group_calls(journals)
-            for entry in group.entries
-            if entry
-        }
+        titles = {}
+        for group in _group_calls(journals):
+            titles.update({id(entry): group.title for entry in group.entries if entry})
         lines = [f"rank {rank} {_describe_rank(journals[rank], titles)}" for rank in journals]
         calls = [_calls(journals.get(rank, _Journal())) for rank in range(max(journals) + 1)]
         if mismatch := CollectiveLedger().add(calls):
@@ -225,7 +223,8 @@ class CollectiveMonitor:
             self._folder = folder
             self._journals = {}
             self._moved_at = time.monotonic()
-        for rank, path in _journal_paths(folder).items():
+        for path in folder.glob("collectives-*.jsonl"):
+            rank = int(path.stem.removeprefix("collectives-"))
             if self._journals.setdefault(rank, _Journal()).catch_up(path):
                 self._moved_at = time.monotonic()
         self._journals = dict(sorted(self._journals.items()))
@@ -278,7 +277,7 @@ def _group_calls(journals: Mapping[int, _Journal]) -> Iterator[_CallGroup]:
 
 
 def _prove_impossible(group: _CallGroup, journals: Mapping[int, _Journal]) -> str | None:
-    """A rank needs a call that a finished rank never made, or that others made differently."""
+    """Finds a rank that needs a call which a finished rank never made, or others made otherwise."""
     stuck = [
         rank
         for rank, entry in group.present.items()
@@ -298,18 +297,17 @@ def _prove_impossible(group: _CallGroup, journals: Mapping[int, _Journal]) -> st
 
 
 def _needs_partners(entry: _Entry) -> bool:
-    """Whether it cannot have completed alone, as a call with no elements can."""
+    """Whether the call needs other ranks to complete. One with no elements may not."""
     return entry.blocking or entry.issued.dtype is not None or entry.issued.kind == "barrier"
 
 
 def _prove_cycle(groups: list[_CallGroup], journals: Mapping[int, _Journal]) -> str | None:
-    """Every rank has finished or waits for a call that another has yet to make."""
-    waits = {
-        rank: group
-        for group in groups
-        for rank, entry in group.present.items()
-        if entry.blocking and group.absent
-    }
+    """Describes the waits if every rank has finished, or waits for a call that another owes."""
+    waits: dict[int, _CallGroup] = {}
+    for group in groups:
+        for rank, entry in group.present.items():
+            if entry.blocking and group.absent:
+                waits[rank] = group
     awaited = {rank for group in waits.values() for rank in group.absent}
     cannot_act = all(
         journal.alone and (journal.finished or rank in waits) for rank, journal in journals.items()
@@ -327,14 +325,16 @@ def _describe_rank(journal: _Journal, titles: Mapping[int, str]) -> str:
     entries = list(journal.entries.values())
     if not entries:
         return "has finished with no collective" if journal.finished else "has issued no collective"
-    entry = next((each for each in entries if each.state in _INSIDE), entries[-1])
+    entry = next((entry for entry in entries if entry.state in _INSIDE), entries[-1])
     if journal.finished:
         state = "has finished, after"
     elif entry.state in _INSIDE:
         state = "is in"
     elif entry.state == "failed":
         state = "failed in"
+    elif entry.state == "waited" and entry.on_cpu:
+        state = "is past"
     else:
-        state = "is past" if entry.state == "waited" and entry.on_cpu else "last launched"
+        state = "last launched"
     title = f"{titles[id(entry)]}: " if id(entry) in titles else ""
     return f"{state} {title}{describe_call(entry.issued)}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
@@ -25,7 +25,7 @@ from gradparity._shards.names import Names
 PROBES = ("sharding", "collectives", "memory")
 
 _ISSUED = "issued"
-_LOSSES = {
+_NOTE_IF_LOST = {
     _ISSUED: "The ranks' collectives were not compared, so a mismatch shows only by its effects",
     **{probe: f"The {probe!r} probe may lack events" for probe in PROBES},
 }
@@ -102,6 +102,7 @@ class RankProbes:
 
     @contextmanager
     def _noting(self, what: str) -> Iterator[None]:
+        """Turns a change in torch into a note that `what` is incomplete."""
         try:
             yield
         except TorchChanged as error:
@@ -110,7 +111,7 @@ class RankProbes:
     def _note(self, what: str, error: TorchChanged) -> None:
         if what not in self._lost:
             self._lost.add(what)
-            self._notes.append(f"{_LOSSES[what]}: {error}")
+            self._notes.append(f"{_NOTE_IF_LOST[what]}: {error}")
 
     def _position(self) -> tuple[str, int | None]:
         if self._phase != "forward_backward":
@@ -131,13 +132,14 @@ class _IssuedLog(Listener):
         self._calls.append(launch.issued._replace(unit=self._current_unit()))
 
     def _current_unit(self) -> str | None:
+        """The name of the FSDP unit that makes this launch, if one does."""
         role, frame = next(stack.roles(), (None, None))
-        if frame is not None and role in (Role.FSDP_GATHER, Role.FSDP_REDUCE):
-            with suppress(TorchChanged, KeyError):  # the other aspects are still compared
-                return ", ".join(
-                    self.names[module] for module in unit_modules(frames.subject(frame))
-                )
-        return None
+        if frame is None or role not in (Role.FSDP_GATHER, Role.FSDP_REDUCE):
+            return None
+        try:
+            return ", ".join(self.names[module] for module in unit_modules(frames.subject(frame)))
+        except (TorchChanged, KeyError):  # the other aspects are still compared
+            return None
 
     def take(self) -> tuple[Issued, ...]:
         return tuple(self._calls.popleft() for _ in range(len(self._calls)))
@@ -150,7 +152,8 @@ class _StepMemory:
         self._meter = meter
         self._events: dict[tuple[str, int | None], MemoryEvent] = {}
         self._step: int | None = None
-        self._live = self._checkers = 0
+        self._live = 0
+        self._checker_bytes = 0
 
     @contextmanager
     def measure(self, phase: str, step: int | None) -> Iterator[None]:
@@ -172,10 +175,13 @@ class _StepMemory:
         return tuple(self._events.pop(key) for key in done)
 
     def _exclude_checkers_bytes(self) -> None:
-        """What was freed between phases counts as the checker's, as far as it held any."""
-        self._meter.exclude(-self._checkers)
-        self._checkers = max(self._meter.read()[1] - self._live, 0)
-        self._meter.exclude(self._checkers)
+        """Takes what was allocated between the phases out of the readings, as the checker's.
+
+        What was freed between them is deducted from the checker's bytes, down to zero.
+        """
+        self._meter.exclude(-self._checker_bytes)
+        self._checker_bytes = max(self._meter.read()[1] - self._live, 0)
+        self._meter.exclude(self._checker_bytes)
 
     def _merge(self, phase: str, peak: int, live: int) -> None:
         if earlier := self._events.get((phase, self._step)):

@@ -14,7 +14,7 @@ from gradparity._record import stack
 from gradparity._record.compat import sharding
 from gradparity._record.compat.frames import Role
 from gradparity._record.events import ShardingEvent
-from gradparity._record.hooks import OnMissed, Position, SharedHook, fail, own_loop, tick
+from gradparity._record.hooks import OnMissed, Position, SharedHook, fail, position_from_stack, tick
 from gradparity._shards.names import Names, join
 
 
@@ -29,7 +29,7 @@ def record_sharding(
     if not isinstance(model, nn.Module):
         raise TypeError(f"record_sharding takes the sharded nn.Module; got {type(model).__name__}.")
     require_callable("on_event", on_event, optional=True)
-    recorder = ShardingRecorder(model, Names(), own_loop, on_event)
+    recorder = ShardingRecorder(model, Names(), position_from_stack, on_event)
     with SHARDING.listening(recorder):
         yield recorder.events
 
@@ -50,6 +50,7 @@ class ShardingRecorder:
         self._on_event = on_event
         self._module_names = names.of_modules(model)
         self._places: dict[nn.Module, tuple[int, str]] = {}
+        # Each module's position in the model, and its first name.
         for _, name, module in names.walk(model):
             self._places.setdefault(module, (len(self._places), name))
 
@@ -77,7 +78,7 @@ class ShardingRecorder:
         return tuple(events)
 
     def _parameter_names(self, unit: Any) -> tuple[str, ...]:
-        """As `named_parameters` has them: FSDP1 and FSDP2 each use an order of their own."""
+        """The names in the order of `named_parameters`. FSDP1 and FSDP2 each use another."""
 
         def order(holder: tuple[nn.Module, str]) -> int:
             return self._places[holder[0]][0]
@@ -98,9 +99,9 @@ def _report_change(unit: Any) -> Iterator[None]:
         before = sharding.is_gathered(unit)
     yield
     with _unless_torch_changed():
-        if before is not None and (gathered := sharding.is_gathered(unit)) != before:
+        if before is not None and sharding.is_gathered(unit) != before:
             for recorder in SHARDING.listeners:
-                recorder.changed(unit, gathered, index)
+                recorder.changed(unit, gathered=not before, index=index)
 
 
 @contextmanager

@@ -14,20 +14,26 @@ from gradparity import _compat
 from gradparity._record.compat import frames
 from gradparity._record.compat.frames import Role
 
-_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LAUNCHER_FOLDER = f"{_OWN_FOLDER}_launch{os.sep}"
+_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LAUNCHER_FOLDER = f"{_PACKAGE_FOLDER}_launch{os.sep}"
 _STANDARD_FOLDER = sysconfig.get_path("stdlib") + os.sep
 
 
-def walk() -> Iterator[FrameType]:
-    """Innermost first. A thread of torch's own works for the main thread, so that one follows."""
+def _walk() -> Iterator[FrameType]:
+    """The frames of this thread, innermost first.
+
+    A thread that torch started works for the main thread, so that one's frames follow.
+    """
     yield from _outwards(sys._getframe(1))
     if frames.is_foreign(threading.current_thread()):
         yield from _outwards(sys._current_frames().get(threading.main_thread().ident or 0))
 
 
 def roles() -> Iterator[tuple[Role, FrameType]]:
-    return ((role, frame) for frame in walk() if (role := frames.role(frame.f_code)))
+    """The frames that have a known role, innermost first."""
+    for frame in _walk():
+        if role := frames.role(frame.f_code):
+            yield role, frame
 
 
 def current_phase() -> str:
@@ -43,13 +49,14 @@ def current_phase() -> str:
 def source_line() -> str:
     """The innermost line of the user's code, or of torch's where only torch is involved."""
     fallback = ""
-    for frame in walk():
+    for frame in _walk():
         filename = frame.f_code.co_filename
         if filename.startswith(_LAUNCHER_FOLDER):
             break  # what started the rank says nothing about its collectives
         if _is_users(filename):
             return _format(frame)
-        if not fallback and _is_informative(filename):
+        is_torch = filename.startswith(frames.TORCH_FOLDER)
+        if not fallback and is_torch and not frames.is_plumbing(filename):
             fallback = _format(frame)
     return fallback
 
@@ -57,7 +64,7 @@ def source_line() -> str:
 def is_awaited_unseen() -> bool:
     """Whether the collective being launched is DDP's, whose wait is certain but cannot be seen."""
     files = (frame.f_code.co_filename for frame in _outwards(sys._getframe(1)))
-    caller = next((name for name in files if not name.startswith(_OWN_FOLDER)), None)
+    caller = next((name for name in files if not name.startswith(_PACKAGE_FOLDER)), None)
     return caller is None or frames.waits_in_cpp(caller)
 
 
@@ -84,19 +91,15 @@ def _format(frame: FrameType) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _is_users(filename: str) -> bool:
-    if filename.startswith((_OWN_FOLDER, frames.TORCH_FOLDER)) or frames.is_generated(filename):
+    if filename.startswith((_PACKAGE_FOLDER, frames.TORCH_FOLDER)) or frames.is_generated(filename):
         return False
     if filename.startswith(_STANDARD_FOLDER) and "-packages" not in filename:
         return False
     return f"{os.sep}torchao{os.sep}" not in filename
 
 
-def _is_informative(filename: str) -> bool:
-    return filename.startswith(frames.TORCH_FOLDER) and not frames.is_plumbing(filename)
-
-
 def script_line() -> str:
-    """The innermost line of the user's own code. For a Trainer, that is where it was started."""
+    """The innermost line outside installed packages. For a Trainer, that is where it started."""
     for frame in _outwards(sys._getframe(1)):
         filename = frame.f_code.co_filename
         if filename.startswith(_LAUNCHER_FOLDER):

@@ -33,7 +33,10 @@ class Call(NamedTuple):
 
 
 class Interceptor(Protocol):
-    """A work is named by its address: holding one would keep its tensors alive."""
+    """Is told of launches and waits.
+
+    A work is given by its address, since holding the work would keep its tensors alive.
+    """
 
     def launch(self, call: Call, run: Callable[[], int | None]) -> None:
         """`run()` launches, and returns the work, if there is one."""
@@ -42,10 +45,10 @@ class Interceptor(Protocol):
         """A launch could not be read. It goes ahead unless this raises."""
 
     def coalescing(self) -> None:
-        """This thread's launches are gathered from here on."""
+        """This thread begins a batch of launches that will share one work."""
 
     def coalesced(self, work: int | None) -> None:
-        """One work now stands for those, and for any others that had none."""
+        """The batch has ended. `work` stands for it, and for other launches that had no work."""
 
     def waiting(
         self, works: list[int], tensors: list[torch.Tensor], timed: bool
@@ -53,8 +56,10 @@ class Interceptor(Protocol):
         """Entered around a wait for works, or for the collectives that write to tensors."""
 
 
-# Each op's kind, and the positions of its inputs and outputs among the arguments.
-_OPS: Mapping[str, tuple[str, int | None, int | None]] = {
+_Signature = tuple[str, int | None, int | None]
+"""An op's kind, and the positions of its inputs and outputs among the arguments."""
+
+_OPS: Mapping[str, _Signature] = {
     "allreduce_": ("all_reduce", 0, 0),
     "allreduce_coalesced_": ("all_reduce", 0, 0),
     "allgather_": ("all_gather", 1, 0),
@@ -76,9 +81,8 @@ _OPS: Mapping[str, tuple[str, int | None, int | None]] = {
     "barrier": ("barrier", None, None),
     "monitored_barrier_": ("monitored_barrier", None, None),
 }
-_NEWER_OPS: Mapping[str, tuple[str, int | None, int | None]] = {
-    "gather_into_tensor_": ("gather", 1, 0),
-}
+# Older versions of torch lack these.
+_NEWER_OPS: Mapping[str, _Signature] = {"gather_into_tensor_": ("gather", 1, 0)}
 
 
 @contextmanager
@@ -87,8 +91,8 @@ def intercept(interceptor: Interceptor) -> Iterator[None]:
     require(dist.Work, "unbox")  # needed only after a launch, when it is too late to step aside
     with ExitStack() as stack:
         launches = stack.enter_context(_library("c10d"))
-        for name, (op, layout) in _find_ops().items():
-            _register(launches, name, _launch_kernel(op, layout, interceptor))
+        for name, (op, signature) in _find_ops().items():
+            _register(launches, name, _launch_kernel(op, signature, interceptor))
         waits = stack.enter_context(_library("_c10d_functional"))
         for name in _find_waits():
             op = getattr(torch.ops._c10d_functional, name).default
@@ -105,13 +109,13 @@ def payload_bytes(tensor: torch.Tensor) -> int:
     return tensor._values().nbytes + tensor._indices().nbytes if tensor.is_sparse else tensor.nbytes
 
 
-def _find_ops() -> dict[str, tuple[Any, tuple[str, int | None, int | None]]]:
+def _find_ops() -> dict[str, tuple[Any, _Signature]]:
     for name in _OPS:
         if not hasattr(torch.ops.c10d, name):
             raise moved(f"the operator c10d::{name}")
     return {
-        name: (getattr(torch.ops.c10d, name).default, layout)
-        for name, layout in {**_OPS, **_NEWER_OPS}.items()
+        name: (getattr(torch.ops.c10d, name).default, signature)
+        for name, signature in {**_OPS, **_NEWER_OPS}.items()
         if hasattr(torch.ops.c10d, name)
     }
 
@@ -137,9 +141,7 @@ def _register(library: torch.library.Library, name: str, kernel: Callable[..., A
     library.impl(name, uncompiled(kernel), "BackendSelect", with_keyset=True)
 
 
-def _launch_kernel(
-    op: Any, layout: tuple[str, int | None, int | None], interceptor: Interceptor
-) -> Callable[..., Any]:
+def _launch_kernel(op: Any, signature: _Signature, interceptor: Interceptor) -> Callable[..., Any]:
     names = [argument.name for argument in op._schema.arguments]
     if "process_group" not in names:
         raise moved(f"the process_group argument of {op}")
@@ -149,7 +151,7 @@ def _launch_kernel(
         if keys.has(torch._C.DispatchKey.Meta):
             return op.redispatch(keys, *args, **kwargs)
         try:
-            call = _read_call(layout, args, dict(zip(names, args, strict=False)))
+            call = _read_call(signature, args, dict(zip(names, args, strict=False)))
         except (AttributeError, LookupError, TypeError, TorchChanged) as error:
             interceptor.missed(moved(f"an argument of {op} ({error!r})"))
             return op.redispatch(keys, *args, **kwargs)
@@ -216,17 +218,21 @@ def _address(work: object) -> int | None:
     return ctypes.c_void_p.from_address(id(work) + object.__basicsize__).value
 
 
-def _read_call(
-    layout: tuple[str, int | None, int | None], args: tuple[Any, ...], named: Mapping[str, Any]
-) -> Call:
-    kind, inputs_at, outputs_at = layout
+def _read_call(signature: _Signature, args: tuple[Any, ...], named: Mapping[str, Any]) -> Call:
+    kind, inputs_at, outputs_at = signature
     group = dist.ProcessGroup.unbox(named["process_group"])
     ranks = _global_ranks(group)
     inputs = [] if inputs_at is None else _flatten(args[inputs_at])
     outputs = [] if outputs_at is None else _flatten(args[outputs_at])
     peer = next((named[name] for name in ("root_rank", "dst", "src") if name in named), None)
-    on_cpu = all(tensor.is_cpu for tensor in inputs + outputs or _flatten(args[0]))
-    exchanges = kind == "all_to_all"
+    # A barrier has no inputs or outputs. Its first argument is a dummy tensor on its device.
+    tensors = inputs + outputs or _flatten(args[0])
+    on_cpu = all(tensor.is_cpu for tensor in tensors)
+    sent: tuple[int, ...] = ()
+    expected: tuple[int, ...] = ()
+    if kind == "all_to_all":
+        sent = _shares(inputs, named.get("input_split_sizes"), group.size())
+        expected = _shares(outputs, named.get("output_split_sizes"), group.size())
     return Call(
         kind=kind,
         group=group.group_name if ranks else "",
@@ -238,10 +244,8 @@ def _read_call(
         op=_reduce_ops()[named["reduce_op"].op()] if "reduce_op" in named else None,
         peer=ranks[peer] if peer is not None and 0 <= peer < len(ranks) else None,
         tag=named.get("tag", 0) if on_cpu else 0,  # NCCL ignores tags
-        sent=_shares(inputs, named.get("input_split_sizes"), group.size()) if exchanges else (),
-        expected=(
-            _shares(outputs, named.get("output_split_sizes"), group.size()) if exchanges else ()
-        ),
+        sent=sent,
+        expected=expected,
     )
 
 
@@ -253,9 +257,10 @@ def _global_ranks(group: dist.ProcessGroup) -> tuple[int, ...]:
 
 
 def _shares(tensors: list[torch.Tensor], rows: list[int] | None, size: int) -> tuple[int, ...]:
-    if rows is None:
+    """The elements that an all-to-all exchanges with each of `size` ranks."""
+    if rows is None:  # the form with one tensor for each rank
         return tuple(tensor.numel() for tensor in tensors)
-    if not rows:
+    if not rows:  # one tensor, cut evenly
         return (tensors[0].numel() // size,) * size
     return tuple(count * math.prod(tensors[0].shape[1:]) for count in rows)
 

@@ -65,6 +65,7 @@ def role(code: CodeType) -> Role | None:
 
 def require_phase_roles() -> None:
     """Raises unless the functions that mark forward and the optimizer's step are recognised."""
+    # Only the wrapper that torch puts around a step is of interest, so any function will do.
     step = require(torch.optim.Optimizer, "profile_hook_step")(role)
     for function in (require(torch.nn.Module, "_call_impl"), step):
         if role(function.__code__) is None:

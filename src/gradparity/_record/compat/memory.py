@@ -11,13 +11,7 @@ from typing import Any
 
 import torch
 
-from gradparity._compat import (
-    is_compiler_running,
-    moved,
-    patched,
-    require,
-    uncompiled,
-)
+from gradparity._compat import is_compiler_running, moved, patched, require, uncompiled
 
 Sample = Callable[[], tuple[int, int]]
 """Returns the peak since its last call and the bytes held now, both from an arbitrary zero."""
@@ -26,7 +20,7 @@ _COUNT_EVERYWHERE = "FLAGS_caffe2_report_cpu_memory_usage"
 
 
 def sample_allocator(device: torch.device) -> AbstractContextManager[Sample]:
-    """Does not nest."""
+    """Yields a function that samples the device's allocator. Does not nest."""
     if device.type == "cuda":
         return _sample_cuda(device)
     if device.type == "cpu":
@@ -83,7 +77,10 @@ def _sample_cuda(device: torch.device) -> Iterator[Sample]:
 
 
 def _allocate_workspaces(device: torch.device) -> None:
-    """cuBLAS and cuBLASLt each keep a workspace for this thread and one for autograd's."""
+    """Makes cuBLAS and cuBLASLt allocate their workspaces now, so that no phase is charged.
+
+    Each keeps one for this thread and one for autograd's.
+    """
 
     def multiply(matrix: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.linear(matrix @ matrix, matrix, matrix[0])
@@ -157,24 +154,27 @@ def _stop_profiler() -> list[int]:
     torch.empty(1, dtype=torch.uint8, device="cpu")  # its release reports the total now
     allocation = require(torch._C._profiler, "_EventType.Allocation")
     events = require(torch.autograd, "_disable_profiler")().experimental_event_tree()
-    entries = [
-        (event.start_time_ns, fields.total_allocated, fields.alloc_size)
-        for event in events
-        if event.tag == allocation and (fields := event.extra_fields).device.type == "cpu"
-    ]
+    entries = []
+    for event in events:
+        if event.tag != allocation:
+            continue
+        fields = event.extra_fields
+        if fields.device.type == "cpu":
+            entries.append((event.start_time_ns, fields.total_allocated, fields.alloc_size))
     if not entries:
         raise RuntimeError(
             "The profiler reported no CPU allocations, so something else has restarted it. "
             "Do not use torch.profiler while memory is being recorded."
         )
     entries.sort(key=lambda entry: entry[0])
-    marker = max(at for at, entry in enumerate(entries) if entry[2] == 1)
+    # The byte that was allocated above is not the program's.
+    marker = max(at for at, (_, _, size) in enumerate(entries) if size == 1)
     return [total for at, (_, total, _) in enumerate(entries) if at != marker]
 
 
 @contextmanager
 def _quiet_kineto() -> Iterator[None]:
-    """Kineto reads this on first use, and otherwise logs each start and stop."""
+    """Keeps Kineto from logging each start and stop. It reads the variable on its first use."""
     if "KINETO_LOG_LEVEL" in os.environ:
         yield
         return

@@ -25,9 +25,10 @@ def intercept(around: Around) -> Iterator[None]:
     """Enters `around(unit)` for each call that may gather or free a unit. Does not nest."""
     handle = require(_import(_FSDP1), "FlatParamHandle")
     group = require(_import(_FSDP2), "FSDPParamGroup")
+    # These two are not patched, but a prefetch is recognised by their names on the stack.
     require(_import(f"{_FSDP}._runtime_utils"), "_prefetch_handle")
     require(group, "_prefetch_unshard")
-    methods = [(owner, name) for owner in (handle, group) for name in ("unshard", "reshard")]
+    methods = [(handle, "unshard"), (handle, "reshard"), (group, "unshard"), (group, "reshard")]
     methods.append((group, "finalize_backward"))  # drops a prefetch that nothing used
     with ExitStack() as stack:
         for owner, name in methods:
