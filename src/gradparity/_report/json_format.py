@@ -51,7 +51,7 @@ def _by_line(value: object, indent: str) -> str:
 
 
 def read_report(kind: type["Report"], content: bytes, source: str) -> "Report":
-    """`source` names the file in errors."""
+    """Parses, migrates and validates a saved report. `source` names the file in errors."""
     import msgspec  # Only here, so that a check does not wait for it.
 
     document = _parse(content, source)
@@ -71,7 +71,8 @@ def read_report(kind: type["Report"], content: bytes, source: str) -> "Report":
             raise ValueError(f"its format version must be 1 or more, but is {version!r:.40}")
         for older in range(version, VERSION):
             document = _MIGRATIONS[older](document)
-        # Even those with a default, or a file that has lost its caveats would be a clean pass.
+        # Fields with a default are required too, or a file without its caveats would read as a
+        # clean pass.
         for field in dataclasses.fields(kind):
             if field.name not in document:
                 raise ValueError(f"report has no {field.name!r}")
@@ -121,14 +122,16 @@ def _require_consistent(report: "Report") -> None:
     for index, finding in enumerate(report.findings):
         if finding.step < 0:
             raise ValueError(f"findings[{index}].step must be a whole number, 0 or more")
-    for each in report.comparisons:
-        if each.error > each.tolerance and not report.findings:
+    for comparison in report.comparisons:
+        if comparison.error > comparison.tolerance and not report.findings:
             raise ValueError("it has an error above its tolerance, but has no findings")
-        if not 0 <= each.step < report.steps:
-            raise ValueError(f"it compares step {each.step}, but steps is {report.steps}")
-        if not re.fullmatch("([0-9a-f]{32})?", each.digest):
-            raise ValueError(f"the digest of {each.name!r} must be 32 hexadecimal digits, or empty")
-    places = Counter((each.step, each.stage, each.name) for each in report.comparisons)
+        if not 0 <= comparison.step < report.steps:
+            raise ValueError(f"it compares step {comparison.step}, but steps is {report.steps}")
+        if not re.fullmatch("([0-9a-f]{32})?", comparison.digest):
+            raise ValueError(
+                f"the digest of {comparison.name!r} must be 32 hexadecimal digits, or empty"
+            )
+    places = Counter((c.step, c.stage, c.name) for c in report.comparisons)
     for (step, stage, name), count in places.items():
         if count > 1:
             raise ValueError(f"{name!r} is listed {count} times in {stage!r} of step {step}")

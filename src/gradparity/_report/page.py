@@ -21,8 +21,7 @@ if TYPE_CHECKING:
     from gradparity._report.report import Report
 
 _MOST_STEP_LABELS = 10
-_MOST_DOTS = 60
-# Of the loss's size. On a narrower axis, losses that differ by rounding would lie at its two ends.
+# Relative to the loss. On a narrower axis, losses that differ by rounding would lie far apart.
 _NARROWEST_AXIS = 1e-3
 
 LEVELS = (0.0, 0.01, 0.1, 0.5, 1.0)
@@ -38,15 +37,8 @@ _WIDEST_NAME = 72
 _NUMBERED_BLOCK = re.compile(r"(.*?\.)??\d+(?=\.|$)")
 
 
-def as_fragment(report: Report) -> str:
-    return _render(report, standalone=False)
-
-
-def as_page(report: Report) -> str:
-    return _render(report, standalone=True)
-
-
-def _render(report: Report, *, standalone: bool) -> str:
+def as_html(report: Report, *, standalone: bool) -> str:
+    """A whole page if `standalone`, and otherwise a fragment for a notebook."""
     return _template().render(
         standalone=standalone,
         report=report,
@@ -77,7 +69,7 @@ def _template() -> Template:
 
 
 def _memory_peaks(report: Report) -> dict[str, dict[int, int]]:
-    """By phase and rank, over all steps."""
+    """The highest peak of any step, by phase and rank."""
     peaks: dict[str, dict[int, int]] = {}
     for rank, events in enumerate(report.memory):
         for event in events:
@@ -98,7 +90,7 @@ class _LossChart:
     right = 620
     top = 12
     bottom = 160
-    most_dots = _MOST_DOTS
+    most_dots = 60
 
     def x(self, step: int) -> float:
         share = step / (self.steps - 1) if self.steps > 1 else 0.5
@@ -132,8 +124,9 @@ def _loss_chart(report: Report) -> _LossChart | None:
     middle = min(finite) / 2 + max(finite) / 2
     reach = abs(middle) * _NARROWEST_AXIS
     ends = [*finite, *filter(math.isfinite, (middle - reach, middle + reach))]
-    alone = ["The check ended in its first step."] * (len(report.losses) == 1 < report.steps)
-    caption = " ".join([*alone, _largest_gap(report), *_gaps_in(curves)])
+    caption = " ".join([_largest_gap(report), *_non_finite_steps(curves)])
+    if len(report.losses) == 1 and report.steps > 1:
+        caption = f"The check ended in its first step. {caption}"
     return _LossChart(curves, len(report.losses), low=min(ends), high=max(ends), caption=caption)
 
 
@@ -150,7 +143,7 @@ def _largest_gap(report: Report) -> str:
     return f"The curves are at most {gaps[step]:.2g} apart, at step {step}."
 
 
-def _gaps_in(curves: dict[str, list[float]]) -> Iterator[str]:
+def _non_finite_steps(curves: dict[str, list[float]]) -> Iterator[str]:
     for side, values in curves.items():
         if steps := [step for step, value in enumerate(values) if not math.isfinite(value)]:
             yield f"No finite loss from the {side} at step {runs_of(steps)}."
@@ -167,8 +160,11 @@ class Cell:
 
     @property
     def shade(self) -> str:
-        fitting = (f"level{n}" for n, top in enumerate(LEVELS) if self.ratio <= top)
-        return next(fitting, "failed") if self.cause is None else "failed"
+        if self.cause is None:
+            for level, top in enumerate(LEVELS):
+                if self.ratio <= top:
+                    return f"level{level}"
+        return "failed"
 
 
 @dataclass(frozen=True)
@@ -194,7 +190,10 @@ class Line:
 
 
 class HeatMap:
-    """Where there are too many steps for a column each, a cell is the worst of several."""
+    """Error ÷ tolerance, with a row for each tensor and a column for each stage and step.
+
+    Where there are too many steps for a column each, a cell is the worst of several.
+    """
 
     def __init__(self, comparisons: Sequence[Comparison], findings: Sequence[Finding]) -> None:
         cells = list(_cells(comparisons, findings))
@@ -242,10 +241,11 @@ class HeatMap:
         blocks = [(block, list(names)) for block, names in groupby(tensors, _block)]
         size = math.ceil(len(blocks) / _MOST_GROUPS)
         runs = [blocks[start : start + size] for start in range(0, len(blocks), size)]
-        return [(_LOSS, [_LOSS])] * (_LOSS in self.rows) + [
-            (_label(run[0][0], run[-1][0]), [name for _, names in run for name in names])
-            for run in runs
-        ]
+        groups = [(_LOSS, [_LOSS])] if _LOSS in self.rows else []
+        for run in runs:
+            label = _label(run[0][0], run[-1][0])
+            groups.append((label, [name for _, names in run for name in names]))
+        return groups
 
     def _column(self, cell: Cell, steps: int) -> Column:
         start = cell.step - cell.step % self.steps_per_column
@@ -278,6 +278,6 @@ def _block(name: str) -> str:
 def _label(first: str, last: str) -> str:
     if first == last:
         return first
-    (parent, _, _) = first.rpartition(".")
-    (other_parent, _, leaf) = last.rpartition(".")
+    parent, _, _ = first.rpartition(".")
+    other_parent, _, leaf = last.rpartition(".")
     return f"{first} … {leaf if parent == other_parent else last}"

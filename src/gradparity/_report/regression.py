@@ -30,13 +30,15 @@ def assert_same_run(first: Run, second: Run, *, ignore: Collection[str] = ()) ->
     """
     __tracebackhide__ = True
     ignored = _as_stages(ignore)
-    reports = _as_report("first", first), _as_report("second", second)
+    left = _as_report("first", first)
+    right = _as_report("second", second)
     _require_two(first, second)
-    difference = next(_differences(*reports, ignored), None) or _unequal_ends(*reports)
-    if difference:
-        raise AssertionError("\n  ".join([difference, *_circumstances(*reports)]))
-    _require_complete("first", reports[0])
-    _require_complete("second", reports[1])
+    if left.comparisons and right.comparisons:
+        difference = _first_difference(left, right, ignored) or _unequal_ends(left, right)
+        if difference:
+            raise AssertionError("\n  ".join([difference, *_circumstances(left, right)]))
+    _require_complete("first", left)
+    _require_complete("second", right)
 
 
 def _as_stages(ignore: Collection[str]) -> set[str]:
@@ -65,7 +67,7 @@ def _require_two(first: Run, second: Run) -> None:
         raise ValueError("Both arguments are the same run, which proves nothing. Pass two runs.")
 
 
-class _Record:
+class _RunDigests:
     """One run's digests, by step and stage."""
 
     def __init__(self, report: Report) -> None:
@@ -74,8 +76,10 @@ class _Record:
             digests = self.stages.setdefault((c.step, c.stage), {})
             if c.digest:  # none for an absent gradient, or for what not every release compares
                 digests[c.name] = c.digest
-        failure = report.findings[0] if report.findings else None
-        self.end = _order((failure.step, failure.stage) if failure else (report.steps - 1, ""))
+        if report.findings:
+            self.end = _order((report.findings[0].step, report.findings[0].stage))
+        else:
+            self.end = (report.steps - 1, len(STAGES))  # after the last stage
 
     def at(self, step: int, stage: str) -> _Digests:
         if (step, stage) in self.stages or stage not in _BEFORE_HOOK:
@@ -88,17 +92,17 @@ def _order(place: tuple[int, str]) -> tuple[int, int]:
     return step, STAGES.index(stage) if stage in STAGES else len(STAGES)
 
 
-def _differences(first: Report, second: Report, ignored: set[str]) -> Iterator[str]:
-    """Describes each stage that differs, of those that both runs reached."""
-    if not (first.comparisons and second.comparisons):
-        return
-    records = _Record(first), _Record(second)
-    end = min(record.end for record in records)
-    for step, stage in sorted(records[0].stages | records[1].stages, key=_order):
-        if stage not in ignored and _order((step, stage)) <= end:
-            left, right = (record.at(step, stage) for record in records)
-            if left != right:
-                yield _describe(step, stage, left, right)
+def _first_difference(first: Report, second: Report, ignored: set[str]) -> str | None:
+    """Describes the first stage that differs, of those that both runs reached."""
+    left = _RunDigests(first)
+    right = _RunDigests(second)
+    end = min(left.end, right.end)
+    for step, stage in sorted(left.stages | right.stages, key=_order):
+        if stage in ignored or _order((step, stage)) > end:
+            continue
+        if left.at(step, stage) != right.at(step, stage):
+            return _describe(step, stage, left.at(step, stage), right.at(step, stage))
+    return None
 
 
 def _describe(step: int, stage: str, left: _Digests, right: _Digests) -> str:
@@ -119,8 +123,6 @@ def _describe(step: int, stage: str, left: _Digests, right: _Digests) -> str:
 
 
 def _unequal_ends(first: Report, second: Report) -> str | None:
-    if not (first.comparisons and second.comparisons):
-        return None
     if first.passed != second.passed:
         return "The runs are equal as far as both go, but only one of them passed its check."
     if first.steps != second.steps:
@@ -136,7 +138,8 @@ def _circumstances(first: Report, second: Report) -> Iterator[str]:
     for which, report in (("first", first), ("second", second)):
         if not report.passed:
             yield f"The {which} run ended early. {headline(report)}"
-    left, right = ({**r.environment, "mesh": str(r.mesh)} for r in (first, second))
+    left = {**first.environment, "mesh": str(first.mesh)}
+    right = {**second.environment, "mesh": str(second.mesh)}
     for key in left | right:
         if left.get(key) != right.get(key):
             yield f"{key}: {left.get(key)} in the first, {right.get(key)} in the second."

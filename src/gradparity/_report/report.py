@@ -15,7 +15,7 @@ import gradparity
 from gradparity._findings import Comparison, Exemption, Finding, Origin, Sharpness
 from gradparity._record.events import CollectiveEvent, MemoryEvent, ShardingEvent
 from gradparity._report.json_format import as_json, read_report
-from gradparity._report.page import as_fragment, as_page
+from gradparity._report.page import as_html
 from gradparity._report.text import as_text
 
 
@@ -61,7 +61,8 @@ class Report:
         If that fails, whatever was at `path` stays as it was.
         """
         path = Path(path)
-        text = as_page(self) if path.suffix.lower() in (".html", ".htm") else as_json(self)
+        is_page = path.suffix.lower() in (".html", ".htm")
+        text = as_html(self, standalone=True) if is_page else as_json(self)
         _write_atomically(path, text.encode(errors="backslashreplace"))
 
     @classmethod
@@ -74,7 +75,7 @@ class Report:
         return read_report(cls, Path(path).read_bytes(), os.fspath(path))
 
     def _repr_html_(self) -> str:
-        return as_fragment(self)
+        return as_html(self, standalone=False)
 
     def __repr__(self) -> str:
         return as_text(self)

@@ -37,12 +37,18 @@ def headline(report: Report) -> str:
         if first.stage == "replicas":
             return f"Replicas differ: {where}."
         return f"Parity fails in the {first.stage} stage of step {first.step}: {where}."
-    holds = f"Parity holds over {counted(report.steps, 'step')}"
-    if "replicas" in report.checked:
+    if _is_replica_check(report):
         holds = "No replicas differ"
+    else:
+        holds = f"Parity holds over {counted(report.steps, 'step')}"
     if not report.caveats:
         return f"{holds}."
     return f"{holds}, with {counted(len(report.caveats), 'caveat')}: {', '.join(report.caveats)}."
+
+
+def _is_replica_check(report: Report) -> bool:
+    """Whether only replicas were compared. A saved report shows that by this key alone."""
+    return "replicas" in report.checked
 
 
 def summary_rows(report: Report, most_exemptions: int | None = None) -> list[Row]:
@@ -59,7 +65,8 @@ def summary_rows(report: Report, most_exemptions: int | None = None) -> list[Row
 def _failure_rows(report: Report) -> list[Row]:
     first, *others = report.findings
     rows = [("cause", f"{first.cause}: {first.detail}" if first.detail else first.cause)]
-    # The last places of one element say nothing about a setting, a factor or a lost state.
+    # An update's error is that of its worst element, in last places. That number says nothing
+    # about a wrong setting, a factor or a lost state.
     if math.isfinite(first.error) and (first.stage != "update" or first.cause in _BY_ELEMENT):
         rows.append(("error", _against(first)))
     if others:
@@ -71,15 +78,17 @@ def _failure_rows(report: Report) -> list[Row]:
 
 
 def _parts_of_the_loop(report: Report) -> set[str]:
-    """Those that advice may mention. A program's loop may have any."""
-    if "loss" not in report.checked:
-        return {"micro-batches", "code"}
+    """The parts of the training loop that advice may mention."""
+    parts = {"micro-batches", "code"}
+    if "loss" not in report.checked:  # a program, whose loop may have any of them
+        return parts
+    # A saved report has the loop only in words. The checker's summary writes them.
     loop = report.checked.get("loop", "")
-    return {part for part in ("micro-batches", "code") if part in loop}
+    return {part for part in parts if part in loop}
 
 
 def _success_rows(report: Report) -> list[Row]:
-    if "replicas" in report.checked:
+    if _is_replica_check(report):
         return []
     stages = ", ".join(dict.fromkeys(comparison.stage for comparison in report.comparisons))
     rows = [
@@ -93,8 +102,9 @@ def _success_rows(report: Report) -> list[Row]:
         rows.append(("worst", "no error at all: equal to the bit"))
     if report.sharpness is not None:
         rows.append(("sharpness", _sharpness(report.sharpness)))
-    if hidden := [text for what in _RESOLVED_STAGES if (text := _could_hide(report, what))]:
-        rows.append(("could hide", "\n".join(hidden)))
+    hidden = [_could_hide(report, what) for what in _RESOLVED_STAGES]
+    if any(hidden):
+        rows.append(("could hide", "\n".join(filter(None, hidden))))
     rows.append(("losses", some((f"{loss:.6g}" for loss in report.losses), _MOST_LOSSES)))
     return rows
 
@@ -113,8 +123,10 @@ def _could_hide(report: Report, what: str) -> str:
         worst = max(seen, key=seen.__getitem__)
         share = f"{typical:.1g}"
         most = f"{seen[worst]:.1g}"
-        typically = f"{share} of a typical one's norm, {most} in {worst}"
-        parts.append(f"{share} of a tensor's norm" if share == most else typically)
+        if share == most:
+            parts.append(f"{share} of a tensor's norm")
+        else:
+            parts.append(f"{share} of a typical one's norm, {most} in {worst}")
     if noise := [name for name in by_name if name not in seen]:
         parts.append(f"any fault in {some(noise, 2)} (all noise)")
     return f"in {what}: {'; '.join(parts)}" if parts else ""
@@ -163,11 +175,8 @@ def _circumstances(report: Report) -> list[Row]:
 def _row(label: str, text: str) -> str:
     start = f"  {label:{_LABEL_WIDTH}}"
     indent = " " * len(start)
-    lines = [
-        line
-        for paragraph in text.splitlines()
-        for line in textwrap.wrap(
-            paragraph, _WIDTH - len(indent), break_long_words=False, break_on_hyphens=False
-        )
-    ]
+    width = _WIDTH - len(indent)
+    lines = []
+    for paragraph in text.splitlines():
+        lines += textwrap.wrap(paragraph, width, break_long_words=False, break_on_hyphens=False)
     return start + f"\n{indent}".join(lines)

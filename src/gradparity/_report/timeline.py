@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby
 
 from gradparity._record.events import CollectiveEvent, ShardingEvent
 from gradparity._wording import name_dtype, name_ranks
@@ -35,7 +35,7 @@ class Bar:
 
     @property
     def label(self) -> str:
-        """Drops leading parts of a dotted name, whose end tells units apart."""
+        """The name, without as many leading parts as do not fit. Its end tells units apart."""
         text = self.name if self.height == _LANE else ""
         while text and (len(text) + 0.5) * _LETTER_WIDTH > self.width:
             text = text.partition(".")[2]
@@ -81,16 +81,18 @@ def lay_out_timeline(
             if step not in steps:
                 steps[step] = [[] for _ in sharding]
             steps[step][rank].append(event)
-    shown = {
-        "setup" if step == _SETUP else f"step {step}": _tracks(steps[step])
-        for step in (_choose(steps) if steps else [])
-    }
-    legend = _legend([e for own in sharding for e in own], [e for own in collectives for e in own])
+    shown = {}
+    for step in _choose(steps):
+        title = "setup" if step == _SETUP else f"step {step}"
+        shown[title] = _tracks(steps[step])
+    legend = _legend(list(chain(*sharding)), list(chain(*collectives)))
     return Timeline(shown, len(steps) - len(shown), legend)
 
 
 def _choose(steps: dict[int, _ByRank]) -> list[int]:
     """The last step, where a failure is, and as many of the first as there is room for."""
+    if not steps:
+        return []
     *earlier, last = sorted(steps)
     chosen = [last]
     room = _MOST_EVENTS - _count(steps[last])
@@ -123,7 +125,7 @@ def _colour(kind: str) -> str:
 
 
 def _tracks(by_rank: _ByRank) -> list[Track]:
-    """All ranks have slots of one width, so that those that do the same line up."""
+    """A track for each rank. All have slots of one width, so that equal ranks line up."""
     most = max(_MOST_EVENTS // len(by_rank), 1)
     slots = max(len(_slots(events[:most])) for events in by_rank)
     width = min(max(_FULL_WIDTH / slots, _NARROWEST_SLOT), _WIDEST_SLOT)
@@ -201,6 +203,7 @@ def _stays(events: Sequence[Event], slots: dict[int, int]) -> list[_Stay]:
 
 
 def _lanes(stays: Iterable[_Stay]) -> list[list[_Stay]]:
+    """Puts each stay into the first lane that is free when it starts."""
     lanes: list[list[_Stay]] = []
     for stay in stays:
         free = next((lane for lane in lanes if lane[-1].stop <= stay.start), None)
@@ -212,7 +215,7 @@ def _lanes(stays: Iterable[_Stay]) -> list[list[_Stay]]:
 
 
 def _units(lanes: Sequence[Sequence[_Stay]], width: float, top: int) -> Iterator[Bar]:
-    """Many units at once share the height of a few, and so lose their labels."""
+    """The bars of the stays. With many lanes they get thinner, and so lose their labels."""
     height = _LANE * _MOST_FULL_LANES / max(len(lanes), _MOST_FULL_LANES)
     for number, lane in enumerate(lanes):
         for stay in lane:
