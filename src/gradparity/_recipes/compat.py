@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 
 
-def all_gather_into(output: torch.Tensor, own: torch.Tensor, group: Any) -> None:
+def all_gather_into(output: torch.Tensor, shard: torch.Tensor, group: Any) -> None:
     """Runs on the group's own stream, and makes the current one wait for it."""
     gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # 2.11's name
-    gather(output, own, group=group, async_op=True).wait()
+    gather(output, shard, group=group, async_op=True).wait()
 
 
 def graph_compiler(
@@ -33,7 +33,10 @@ def graph_compiler(
 
 
 def use_python_reducer() -> None:
-    """Lasts for the process: `replicate` reads it in its first forward, and dynamo in each."""
+    """Makes DDP reduce in Python for the rest of the process.
+
+    The setting must stay: `replicate` reads it in its first forward, and dynamo in every one.
+    """
     from torch._dynamo import config
 
     config.optimize_ddp = "python_reducer"
@@ -68,7 +71,10 @@ def places_stages_in_a_v(schedule: type) -> bool:
 
 
 def stage_class(before_forward: Callable[[int], None]) -> type:
-    """A `PipelineStage` that says which micro-batch is next. Shape inference is not one of them."""
+    """A `PipelineStage` class that calls `before_forward` with the index of each micro-batch.
+
+    The forward that only infers shapes is not announced.
+    """
     from torch.distributed.pipelining import PipelineStage
 
     class AnnouncingStage(PipelineStage):
@@ -77,7 +83,10 @@ def stage_class(before_forward: Callable[[int], None]) -> type:
             return super().forward_one_chunk(fwd_chunk_id, *args, **kwargs)
 
         def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
-            """Where a V turns, torch 2.11 has a rank greet itself, which gloo cannot do."""
+            """Drops a rank's messages to itself, which gloo cannot send.
+
+            torch 2.11 makes them on the rank where a V-shaped schedule turns.
+            """
             ops = super()._get_init_p2p_neighbors_ops()
             on_gloo = self.device.type == "cpu"
             return [op for op in ops if not (on_gloo and op.peer == dist.get_rank())]

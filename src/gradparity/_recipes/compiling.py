@@ -45,7 +45,7 @@ def compiled(
         if compiled_autograd:
             compat.use_python_reducer()
         setup = as_setup(call_with_context(wrapper, model, ctx), model)
-        _require_open_backward(setup)
+        _reject_forward_backward(setup)
         compile_graph = compat.graph_compiler(backend, inductor_options)
         forwards = _Compiler("forward", compile_graph, fullgraph)
         backwards = _Compiler("backward", compile_graph, fullgraph)
@@ -120,7 +120,7 @@ def _check_targets(forward: object, compiled_autograd: bool) -> None:
         raise ValueError("forward=False leaves nothing to compile. Add compiled_autograd=True.")
 
 
-def _require_open_backward(setup: Setup) -> None:
+def _reject_forward_backward(setup: Setup) -> None:
     if setup.forward_backward is not None:
         raise ValueError(
             "compiled() cannot see into Setup(forward_backward=...). Use Setup(loss_fn=..., "

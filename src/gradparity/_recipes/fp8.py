@@ -63,8 +63,9 @@ class Wire:
         while at < end:
             chunk, offset = divmod(at, self._chunk)
             count = min(end - at, self._chunk - offset)
-            spans = slice(at - start, at - start + count), slice(offset, offset + count)
-            self.segments[chunk].append(Segment(tensor, *spans))
+            in_tensor = slice(at - start, at - start + count)
+            in_chunk = slice(offset, offset + count)
+            self.segments[chunk].append(Segment(tensor, in_tensor, in_chunk))
             at += count
 
 
@@ -120,8 +121,9 @@ def _average_one(state: Fp8HookState, grad: Tensor, param: Tensor) -> torch.futu
 
 
 def _average(state: Fp8HookState, params: Sequence[Tensor], flat: Tensor) -> None:
-    """Each rank averages one chunk in fp32, so a value is rounded twice at any world size.
+    """Replaces `flat` by its mean over the ranks.
 
+    Each rank averages one chunk in fp32, so a value is rounded twice at any world size.
     Both collectives start from this thread: from a future's callback, those of two buckets could
     start in another order on each rank.
     """
@@ -154,12 +156,16 @@ def _pack(wire: Wire, payload: Tensor, scales: Tensor) -> Tensor:
 
 def _mean_of_chunk(wire: Wire, received: Tensor, rank: int) -> Tensor:
     row = wire.blank_rows(1, received.device)[0]
-    if sizes := [segment.in_chunk.stop - segment.in_chunk.start for segment in wire.segments[rank]]:
-        shares = wire.scales(received) / len(received)  # before the sum, which could overflow
-        values = received[:, : sum(sizes)].view(FLOAT8).float()
-        for part, share in zip(values.split(sizes, 1), shares.split(1, 1), strict=False):
-            part.mul_(share)
-        row[: sum(sizes)], wire.scales(row)[: len(sizes)] = quantize(values.sum(0), sizes)
+    sizes = [segment.in_chunk.stop - segment.in_chunk.start for segment in wire.segments[rank]]
+    if not sizes:
+        return row
+    shares = wire.scales(received) / len(received)  # before the sum, which could overflow
+    values = received[:, : sum(sizes)].view(FLOAT8).float()
+    for part, share in zip(values.split(sizes, 1), shares.split(1, 1), strict=False):
+        part.mul_(share)
+    payload, scales = quantize(values.sum(0), sizes)
+    row[: sum(sizes)] = payload
+    wire.scales(row)[: len(sizes)] = scales
     return row
 
 
@@ -211,9 +217,11 @@ def quantize(flat: Tensor, sizes: Sequence[int]) -> tuple[Tensor, Tensor]:
     """
     scaled = flat.to(torch.float32, copy=True)
     parts = scaled.split(list(sizes))
+    # An empty tensor has no maximum. Its sum is a zero on the right device.
     largest = [torch.linalg.vector_norm(p, math.inf) if len(p) else p.sum() for p in parts]
     scales = (torch.stack(largest) / _LARGEST).clamp_min(torch.finfo(torch.float32).tiny)
-    # This float8 has no infinity. A scale that is not finite carries it, over values that are 1.
+    # This float8 has no infinity. A tensor that is not finite is sent as all ones, with a scale
+    # that is not finite: dividing by NaN here makes every value NaN, which becomes 1 below.
     for part, divisor in zip(parts, scales.nan_to_num(math.nan, math.nan), strict=True):
         part.div_(divisor)
     # A quotient may round to just above the largest float8, which some versions cast to NaN.

@@ -128,12 +128,12 @@ class _Pipeline:
         ranks = _stage_ranks(plan.schedule, len(stages), self._group.size())
         self._tied = _tied_across_ranks(stages, ranks)
         held = [(r, param) for r, s in zip(ranks, stages, strict=True) for param in s.parameters()]
-        # torch divides each stage's gradients by the micro-batches, and so a weight that two
-        # stages of one rank share twice. Then the loss is divided instead.
+        # torch divides each stage's gradients by the number of micro-batches. A weight that two
+        # stages of one rank share would be divided twice, so then the loss is divided instead.
         self._divides_loss = len({(rank, id(param)) for rank, param in held}) < len(held)
-        own = [index for index, rank in enumerate(ranks) if rank == self._group.rank()]
-        self._stages = {index: stages[index] for index in own}
-        self._wrapped = {index: self._wrap(stages[index]) for index in own}
+        local = [index for index, rank in enumerate(ranks) if rank == self._group.rank()]
+        self._stages = {index: stages[index] for index in local}
+        self._wrapped = {index: self._wrap(stages[index]) for index in local}
         first, *others = self._wrapped.values()
         self.model = nn.ModuleList([first, *others]) if others else first
         self._schedule: Any = None
@@ -156,7 +156,10 @@ class _Pipeline:
         return stacked.sum() if self._divides_loss else stacked.mean()
 
     def _sum_tied(self, holders: _Holders) -> None:
-        """Each holder adds the same terms in the same order, and so ends with the same bits."""
+        """Sums the gradient of a tied weight over the ranks that hold it.
+
+        Each adds the same terms in the same order, and so ends with the same bits.
+        """
         here = self._group.rank()
         if here not in holders:
             return
@@ -165,16 +168,19 @@ class _Pipeline:
         if param.grad is None:
             param.grad = torch.zeros_like(param)
         grad: Any = param.grad
-        own = grad.to_local() if is_dtensor(grad) else grad
-        terms = {rank: own.clone(memory_format=torch.contiguous_format) for rank in sorted(holders)}
-        exchanges = [
-            dist.P2POp(exchange, terms[source], group=self._group, group_peer=peer)
-            for peer in holders.keys() - {here}
-            for exchange, source in ((dist.isend, here), (dist.irecv, peer))
-        ]
+        local_grad = grad.to_local() if is_dtensor(grad) else grad
+        terms = {
+            rank: local_grad.clone(memory_format=torch.contiguous_format)
+            for rank in sorted(holders)
+        }
+        exchanges = []
+        for peer in holders.keys() - {here}:
+            send = dist.P2POp(dist.isend, terms[here], group=self._group, group_peer=peer)
+            receive = dist.P2POp(dist.irecv, terms[peer], group=self._group, group_peer=peer)
+            exchanges += [send, receive]
         for work in dist.batch_isend_irecv(exchanges):
             work.wait()
-        own.copy_(torch.stack(list(terms.values())).sum(0))
+        local_grad.copy_(torch.stack(list(terms.values())).sum(0))
 
     def _wrap(self, stage: Stage) -> nn.Module:
         wrapper = self._plan.wrapper
@@ -216,10 +222,10 @@ class _Pipeline:
         def before_forward(micro_batch: int) -> None:
             self._stages[index].recomputes = self._plan.recomputes(micro_batch)
 
-        place = index, self._count, self._ctx.device
-        shapes = () if self._plan.infer_shapes else boundaries
+        examples = () if self._plan.infer_shapes else boundaries  # the stage's input and output
         kind = compat.stage_class(before_forward)
-        return kind(self._wrapped[index], *place, *shapes, group=self._group)
+        module = self._wrapped[index]
+        return kind(module, index, self._count, self._ctx.device, *examples, group=self._group)
 
 
 def _pipeline_group(ctx: Context) -> Any:
@@ -229,13 +235,20 @@ def _pipeline_group(ctx: Context) -> Any:
 
 
 def _stage_names(plan: _Plan, model: nn.Module, ranks: int) -> list[list[str]]:
+    """The submodules of each stage. Raises unless the schedule can run that many stages."""
     is_single = compat.runs_one_stage(plan.schedule)
-    names = plan.names or _even_split(model, ranks if is_single else 2 * ranks)
-    each = 1 if is_single else 2 if compat.places_stages_in_a_v(plan.schedule) else None
-    if len(names) % ranks or (each and len(names) != each * ranks):
+    per_rank = 1 if is_single else 2
+    names = plan.names or _even_split(model, per_rank * ranks)
+    if is_single or compat.places_stages_in_a_v(plan.schedule):
+        fits = len(names) == per_rank * ranks
+        wanted = counted(per_rank, "stage")
+    else:
+        fits = len(names) % ranks == 0
+        wanted = "the same number of stages"
+    if not fits:
         raise ValueError(
             f"{len(names)} stages do not fit {plan.schedule.__name__} on {ranks} 'pp' ranks. "
-            f"Give {counted(each, 'stage') if each else 'the same number of stages'} for each rank."
+            f"Give {wanted} for each rank."
         )
     return names
 
@@ -289,7 +302,7 @@ def _as_arguments(value: Any) -> tuple[Any, ...]:
 
 
 def _split_model(model: nn.Module, names: Sequence[Sequence[str]]) -> list[Stage]:
-    stages = [Stage(model, own) for own in names]
+    stages = [Stage(model, stage_names) for stage_names in names]
     held = {param for stage in stages for param in stage.parameters()}
     if left_out := [name for name, param in model.named_parameters() if param not in held]:
         raise ValueError(f"No stage holds {some(left_out)}. Add their modules to stages=.")
@@ -309,15 +322,25 @@ def _even_split(model: nn.Module, count: int) -> list[list[str]]:
 
 
 def _read_stage_names(stages: Iterable[Iterable[str]]) -> list[list[str]]:
-    given = stages if isinstance(stages, Iterable) else ()
-    listed = [[stage] if isinstance(stage, str) else stage for stage in given]
-    names = [list(stage) if isinstance(stage, Iterable) else [] for stage in listed]
-    if not names or not all(own and all(isinstance(n, str) and n for n in own) for own in names):
+    by_stage = []
+    if isinstance(stages, Iterable):
+        by_stage = [_read_one_stage(stage) for stage in stages]
+    if not by_stage or not all(by_stage):
         raise TypeError(
             "stages must list the names of each stage's submodules, as in "
             f"[['embed', 'blocks.0'], ['blocks.1', 'head']]; got {stages!r}."
         )
-    return names
+    return by_stage
+
+
+def _read_one_stage(stage: object) -> list[str]:
+    """The names in `stage`, which may be a single one. Empty unless all of them are valid."""
+    if not isinstance(stage, Iterable):
+        return []
+    names = [stage] if isinstance(stage, str) else list(stage)
+    if all(isinstance(name, str) and name for name in names):
+        return names
+    return []
 
 
 def _submodule(model: nn.Module, name: str) -> nn.Module:
