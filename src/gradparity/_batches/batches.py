@@ -63,14 +63,17 @@ def name_place(place: Place) -> str:
 
 
 class _OnCpu:
-    """Marks a tensor that is not to be moved. Its device could not: all arrive on the CPU."""
+    """Marks a tensor that `fresh_copy` leaves on the CPU.
+
+    The tensor's device cannot say so, since all tensors arrive at a rank on the CPU.
+    """
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
 
 
 def left_in_place(step: StepBatches) -> StepBatches:
-    """`fresh_copy` will leave those of the step's tensors on the CPU that are there now."""
+    """Marks the step's CPU tensors, so that `fresh_copy` does not move them."""
 
     def marked(tensor: Tensor) -> Any:
         return _OnCpu(tensor) if tensor.is_cpu else tensor
@@ -93,12 +96,13 @@ def fresh_copy(batch: Any, device: torch.device | None) -> Any:
 
 
 def same_batch(left: Any, right: Any) -> bool:
-    """Whether two batches hold data, and the same.
+    """Whether two batches hold the same data, and hold any at all.
 
     A lone number or string beside the data, such as the name of a shard, is not data. If it were,
     ranks with equal rows would count as having their own.
     """
-    ours, theirs = (_data_in(map_leaves(_unmarked, batch)) for batch in (left, right))
+    ours = _data_in(map_leaves(_unmarked, left))
+    theirs = _data_in(map_leaves(_unmarked, right))
     return bool(ours) and len(ours) == len(theirs) and all(map(same_value, ours, theirs))
 
 
@@ -107,6 +111,7 @@ def _unmarked(_: Place, leaf: Any) -> Any:
 
 
 def _data_in(value: Any) -> list[Any]:
+    """The arrays in `value`, and the items of those lists and tuples that hold no array."""
     found = list(leaves(value).values())
     if isinstance(value, list | tuple) and not any(map(is_array, found)):
         return found

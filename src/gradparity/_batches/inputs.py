@@ -21,7 +21,7 @@ from gradparity._batches.batches import (
     name_place,
 )
 from gradparity._batches.rows import (
-    Rows,
+    BatchRows,
     UnclearRows,
     find_rows,
     is_adjacency,
@@ -35,7 +35,7 @@ from gradparity._wording import counted, runs_of, some
 Split = Callable[[Any, int], Sequence[Any]]
 
 _CPU = torch.device("cpu")
-_OWN_SPLIT = "If dim 0 is not the batch, pass Options(split=lambda batch, n: ...)."
+_SPLIT_ADVICE = "If dim 0 is not the batch, pass Options(split=lambda batch, n: ...)."
 
 _IGNORED_LABEL = -100  # the default of torch's losses
 _MOST_FILLS = 6  # each guess costs the checker a forward pass for each rank
@@ -43,7 +43,7 @@ _MOST_FILLS = 6  # each guess costs the checker a forward pass for each rank
 
 @dataclass(frozen=True)
 class _Division:
-    """Into what a step's batch is divided."""
+    """How many data ranks and micro-batches a step's batch is divided over."""
 
     dp_size: int
     accumulate: int
@@ -70,10 +70,16 @@ def read_inputs(
     on_cpu: bool = False,
     move: bool = True,
 ) -> Feed:
-    """`on_cpu` allows guesses of padding that would abort a GPU if they were wrong."""
+    """Reads `inputs` into the batches of each step.
+
+    `on_cpu` allows guesses of padding that would abort a GPU if they were wrong. Without `move`,
+    each tensor stays on the device that it came on.
+    """
     copy = partial(fresh_copy, device=_CPU if move else None)
     feed = _read(inputs, steps, _Division(dp_size, accumulate), split, copy, on_cpu)
-    return feed if move else replace(feed, steps=list(map(left_in_place, feed.steps)))
+    if move:
+        return feed
+    return replace(feed, steps=[left_in_place(step) for step in feed.steps])
 
 
 def _read(
@@ -131,7 +137,7 @@ def _first_batches(inputs: Any, steps: int, copy: Callable[[Any], Any]) -> list[
 def _divide(
     batches: Sequence[Any], division: _Division, split: Split | None, *, evenly: bool
 ) -> tuple[list[StepBatches], str]:
-    """Each step's batches from its global one, and what the user should know of how."""
+    """Cuts each step's global batch. Also returns remarks for the report on how that went."""
     if split is not None or division.parts == 1:
         by_step = []
         for batch in batches:
@@ -143,21 +149,22 @@ def _divide(
         raise ValueError(
             f"A batch of {counted(len(found[0]), 'row')} in inputs does not divide over "
             f"{division}. Use a batch size that is a multiple of {division.parts}, or pass a list "
-            f"of batches, which may be cut unevenly. {_OWN_SPLIT}"
+            f"of batches, which may be cut unevenly. {_SPLIT_ADVICE}"
         )
     by_step = []
-    for rows in (_filled(rows, division.parts) for rows in found):
-        parts = rows.split(division.dp_size)
+    for rows in found:
+        filled = _filled(rows, division.parts)
+        parts = filled.split(division.dp_size)
         micro = [part.split(division.accumulate) for part in parts]
         across = [join_rows(same) for same in zip(*micro, strict=True)]
-        by_step.append(StepBatches(_rank_batches(parts, micro), [Join(rows.batch, across)]))
+        by_step.append(StepBatches(_rank_batches(parts, micro), [Join(filled.batch, across)]))
     return by_step, _remarks([[rows] for rows in found], division.parts)
 
 
 def _gather(
     drawn: Sequence[Sequence[Any]], accumulate: int, split: Split | None, on_cpu: bool
 ) -> tuple[list[StepBatches], str]:
-    """Each step's batches from the ranks' own, and what the user should know of how."""
+    """Joins the ranks' batches of each step. Also returns remarks for the report."""
     dp_size = len(drawn[0])
     if split is not None or dp_size * accumulate == 1:
         return [_unjoined_parts(parts, accumulate, split, None) for parts in drawn], ""
@@ -166,13 +173,16 @@ def _gather(
     found = _rows_to_split([batch for parts in drawn for batch in parts], _Division(1, accumulate))
     by_step = [found[start : start + dp_size] for start in range(0, len(found), dp_size)]
     batches = []
-    for parts in ([_filled(rows, accumulate) for rows in ranks] for ranks in by_step):
+    for by_rank in by_step:
+        parts = [_filled(rows, accumulate) for rows in by_rank]
         batches.append(_join(parts, [part.split(accumulate) for part in parts], on_cpu))
     return batches, _remarks(by_step, accumulate)
 
 
 def _split_by(split: Split | None, batch: Any, parts: int) -> list[Any]:
-    pieces = [batch] if split is None or parts == 1 else list(split(batch, parts))
+    pieces = [batch]
+    if split is not None and parts != 1:
+        pieces = list(split(batch, parts))
     if len(pieces) != parts:
         raise ValueError(
             f"Options(split=...) was asked for {parts} parts and returned {len(pieces)}."
@@ -192,48 +202,63 @@ def _unjoined_parts(
     return StepBatches(by_rank, [Join(whole, [whole] if accumulate == 1 else [])])
 
 
-def _rows_to_split(batches: Sequence[Any], division: _Division) -> list[Rows]:
+def _rows_to_split(batches: Sequence[Any], division: _Division) -> list[BatchRows]:
     try:
         found = find_rows(batches)
     except UnclearRows as unclear:
         raise ValueError(
-            f"A batch of inputs cannot be split over {division}: {unclear}. {_OWN_SPLIT}"
+            f"A batch of inputs cannot be split over {division}: {unclear}. {_SPLIT_ADVICE}"
         ) from None
     if not all(map(len, found)):
         raise ValueError(f"A batch of inputs has no rows to split over {division}. Leave it out.")
     return found
 
 
-def _filled(rows: Rows, parts: int) -> Rows:
-    """Repeats rows, as DistributedSampler does. A rank with fewer passes would hang the others."""
+def _filled(rows: BatchRows, parts: int) -> BatchRows:
+    """Repeats rows until there is one for each part, as DistributedSampler does.
+
+    A rank with fewer passes would hang the others.
+    """
     return rows if len(rows) >= parts else rows.take([row % len(rows) for row in range(parts)])
 
 
-def _remarks(by_step: Sequence[Sequence[Rows]], parts: int) -> str:
-    counts = [[len(rows) for rows in step] for step in by_step]
-    remarks = []
-    if short := [step for step, sizes in enumerate(counts) if min(sizes) < parts]:
-        remarks.append(f"rows are repeated at step {runs_of(short)}, so that no part is empty")
-    if uneven := [
-        s for s, sizes in enumerate(counts) if any(n > parts and n % parts for n in sizes)
-    ]:
-        remarks.append(f"the parts are uneven at step {runs_of(uneven)}")
+def _remarks(by_step: Sequence[Sequence[BatchRows]], parts: int) -> str:
+    """What may surprise the user in how the rows were cut, with `; ` before each remark."""
+    short = []
+    uneven = []
+    for step, batches in enumerate(by_step):
+        counts = [len(rows) for rows in batches]
+        if min(counts) < parts:
+            short.append(step)
+        if any(count > parts and count % parts for count in counts):
+            uneven.append(step)
     rows = by_step[0][0]
     found = rows.leaves()
-    if lists := [name_place(at) for at in rows.columns if isinstance(found[at], list | tuple)]:
-        remarks.append(f"one item a row in {some(lists)}")
-    if texts := [
+    lists = [name_place(at) for at in rows.columns if isinstance(found[at], list | tuple)]
+    texts = [
         name_place(at) for at, v in found.items() if isinstance(v, str) and len(v) == len(rows)
-    ]:
-        remarks.append(f"{some(texts)} is not cut (for one letter a row, pass a list)")
-    return "".join(f"; {remark}" for remark in remarks)
-
-
-def _rank_batches(parts: Sequence[Rows], micro: Sequence[Sequence[Rows]]) -> list[RankBatch]:
-    return [
-        RankBatch(part.batch, [part.batch] if len(own) == 1 else [rows.batch for rows in own])
-        for part, own in zip(parts, micro, strict=True)
     ]
+    remarks = ""
+    if short:
+        remarks += f"; rows are repeated at step {runs_of(short)}, so that no part is empty"
+    if uneven:
+        remarks += f"; the parts are uneven at step {runs_of(uneven)}"
+    if lists:
+        remarks += f"; one item a row in {some(lists)}"
+    if texts:
+        remarks += f"; {some(texts)} is not cut (for one letter a row, pass a list)"
+    return remarks
+
+
+def _rank_batches(
+    parts: Sequence[BatchRows], micro: Sequence[Sequence[BatchRows]]
+) -> list[RankBatch]:
+    batches = []
+    for part, pieces in zip(parts, micro, strict=True):
+        if len(pieces) == 1:
+            pieces = [part]  # the same object, and not a copy of its rows
+        batches.append(RankBatch(part.batch, [rows.batch for rows in pieces]))
+    return batches
 
 
 def _join_whole(batches: Sequence[Any], on_cpu: bool) -> StepBatches:
@@ -244,28 +269,35 @@ def _join_whole(batches: Sequence[Any], on_cpu: bool) -> StepBatches:
     return _join(parts, [[part] for part in parts], on_cpu)
 
 
-def _join(parts: Sequence[Rows], micro: Sequence[Sequence[Rows]], on_cpu: bool) -> StepBatches:
+def _join(
+    parts: Sequence[BatchRows], micro: Sequence[Sequence[BatchRows]], on_cpu: bool
+) -> StepBatches:
+    """Collects the ways to join the ranks' rows: as graphs, with padding, or as they are."""
     by_rank = _rank_batches(parts, micro)
     joins = []
-    obstacle = ""
     try:
         if len(micro[0]) == 1 and any(map(is_adjacency, parts[0].leaves().values())):
             whole = join_rows(parts, as_graphs=True)
             joins.append(Join(whole, [whole]))
-        for padding in guess_paddings(parts, on_cpu=on_cpu):
+        for padding in _guess_paddings(parts, on_cpu=on_cpu):
             padded = [padding.applied(part) for part in parts]
-            padded_micro = [[padding.applied(rows) for rows in own] for own in micro]
+            padded_micro = [[padding.applied(rows) for rows in pieces] for pieces in micro]
             joins.append(Join(*_joined(padded, padded_micro), _rank_batches(padded, padded_micro)))
         if not any(join.padded for join in joins):
             joins.append(Join(*_joined(parts, micro)))
     except UnclearRows as unclear:
-        obstacle = _obstacle(unclear)
-    return StepBatches(by_rank, joins, "" if joins else obstacle)
+        if not joins:
+            return StepBatches(by_rank, [], _obstacle(unclear))
+    return StepBatches(by_rank, joins)
 
 
-def _joined(parts: Sequence[Rows], micro: Sequence[Sequence[Rows]]) -> tuple[Any, list[Any]]:
+def _joined(
+    parts: Sequence[BatchRows], micro: Sequence[Sequence[BatchRows]]
+) -> tuple[Any, list[Any]]:
     whole = join_rows(parts)
-    return whole, [whole] if len(micro[0]) == 1 else list(map(join_rows, zip(*micro, strict=True)))
+    if len(micro[0]) == 1:
+        return whole, [whole]
+    return whole, [join_rows(same) for same in zip(*micro, strict=True)]
 
 
 def _obstacle(unclear: UnclearRows) -> str:
@@ -273,13 +305,13 @@ def _obstacle(unclear: UnclearRows) -> str:
 
 
 @dataclass(frozen=True)
-class Padding:
+class _Padding:
     shapes: Mapping[Place, Sequence[int]]
-    """Of one row."""
+    """The shape that one row of each column is padded to."""
     fills: Mapping[Place, float]
     on_left: bool
 
-    def applied(self, rows: Rows) -> Rows:
+    def applied(self, rows: BatchRows) -> BatchRows:
         found = rows.leaves()
         return rows.replaced({place: self._pad(found[place], place) for place in self.shapes})
 
@@ -292,14 +324,17 @@ class Padding:
         return padded.numpy() if is_numpy(column) else padded.requires_grad_(column.requires_grad)
 
 
-def guess_paddings(parts: Sequence[Rows], *, on_cpu: bool) -> Iterator[Padding]:
-    """The likeliest first. None if the batches need no padding, or if none could hide."""
-    columns = {place: values for place, values in line_up(parts).items() if _can_pad(values)}
-    ragged = {
-        place: [_as_tensor(value) for value in values]
-        for place, values in columns.items()
-        if place in parts[0].columns and len({value.shape[1:] for value in values}) > 1
-    }
+def _guess_paddings(parts: Sequence[BatchRows], *, on_cpu: bool) -> Iterator[_Padding]:
+    """Yields the ways in which the batches may be padded, likeliest first.
+
+    There is none if they need no padding, or if the model could not tell padding from data.
+    """
+    ragged = {}
+    for place, values in line_up(parts).items():
+        if place not in parts[0].columns or not _can_pad(values):
+            continue
+        if len({value.shape[1:] for value in values}) > 1:
+            ragged[place] = [_as_tensor(value) for value in values]
     if not ragged:
         return
     first = next(iter(ragged.values()))
@@ -310,20 +345,19 @@ def guess_paddings(parts: Sequence[Rows], *, on_cpu: bool) -> Iterator[Padding]:
         for place, tensors in ragged.items()
     }
     choices = [_fills(place, tensors, first, on_cpu) for place, tensors in ragged.items()]
-    ranked = sorted(product(*map(enumerate, choices)), key=lambda way: sum(n for n, _ in way))
+    # A way has one fill for each column. The earlier its fills stand in their lists, the likelier.
+    ways = sorted(product(*map(enumerate, choices)), key=lambda way: sum(at for at, _ in way))
     for on_left in (False, True):
-        for way in islice(ranked, _MOST_FILLS):
-            yield Padding(shapes, dict(zip(ragged, (f for _, f in way), strict=True)), on_left)
+        for way in ways[:_MOST_FILLS]:
+            fills = [fill for _, fill in way]
+            yield _Padding(shapes, dict(zip(ragged, fills, strict=True)), on_left)
 
 
 def _can_pad(values: Sequence[Any]) -> bool:
-    return (
-        all(map(is_array, values))
-        and len({value.ndim for value in values}) == 1
-        and all(
-            v.dtype.kind in "biuf" if is_numpy(v) else v.layout == torch.strided for v in values
-        )
-    )
+    """Whether all are dense arrays of numbers, with the same number of dimensions."""
+    if not all(map(is_array, values)) or len({value.ndim for value in values}) != 1:
+        return False
+    return all(v.dtype.kind in "biuf" if is_numpy(v) else v.layout == torch.strided for v in values)
 
 
 def _as_tensor(column: Any) -> Tensor:
@@ -334,14 +368,18 @@ def _as_tensor(column: Any) -> Tensor:
 def _fills(
     place: Place, tensors: Sequence[Tensor], inputs: Sequence[Tensor], on_cpu: bool
 ) -> list[float]:
-    """What this column may be padded with. `inputs` is the first column that needs padding."""
+    """What this column may be padded with, likeliest first.
+
+    `inputs` is the first column that needs padding, which is taken for the model's input.
+    """
     values = torch.cat([tensor.flatten() for tensor in tensors])
     if values.is_floating_point() or values.is_complex() or not len(values):
         return [0]
     if ((values == 0) | (values == 1)).all() and not _is_named_label(place):
         return [0, 1]  # a mask of what counts, or of what does not
-    if (lowest := int(values.min())) < 0:
-        return [lowest, 0]
+    lowest = int(values.min())
+    if lowest < 0:
+        return [lowest, 0]  # probably the value that marks labels to ignore
     fills: list[float] = [*_repeated_at_an_end(tensors), 0]
     if values.dtype.is_signed:
         is_other = tensors is not inputs
@@ -354,6 +392,11 @@ def _fills(
 
 
 def _is_named_label(place: Place) -> bool:
+    """Whether a key on the way to the column has "label" in it.
+
+    Values cannot always tell: labels may look like a mask, or like ids. The name only steers the
+    guesses, and the checker takes none that changes a rank's loss.
+    """
     return any("label" in str(key).lower() for key in place)
 
 
@@ -366,6 +409,11 @@ def _follows(labels: Tensor, ids: Tensor) -> bool:
 
 def _repeated_at_an_end(tensors: Sequence[Tensor]) -> list[int]:
     """The padding token, if some rows are padded already."""
-    ends = [end for t in tensors if t.shape[-1] > 1 for end in (t[..., -2:], t[..., :2])]
-    repeated = [value for end in ends for value in end[..., 0][end[..., 0] == end[..., 1]].tolist()]
+    repeated = []
+    for tensor in tensors:
+        if tensor.shape[-1] < 2:
+            continue
+        for end in (tensor[..., -2:], tensor[..., :2]):
+            is_repeated = end[..., 0] == end[..., 1]
+            repeated += end[..., 0][is_repeated].tolist()
     return [max(repeated, key=repeated.count)] if repeated else []

@@ -15,20 +15,25 @@ import torch
 from torch import Tensor
 
 from gradparity._batches.batches import is_array, is_numpy, name_place, same_value
-from gradparity._nested import Place, children, leaves, map_leaves
+from gradparity._nested import Place, children, leaves, map_leaves, tensors_in
 from gradparity._wording import counted, some
 
 Columns = tuple[Place, ...]
 
-_MOST_FIELDS = 3  # of one kind in a list: an input and its target, two views, a triplet
+# A list of up to this many like items is read as fields and not as samples: an input and its
+# target, two views, or a triplet.
+_MOST_FIELDS = 3
 
 
 class UnclearRows(ValueError):
-    """The message names the place in the batch, and continues a sentence."""
+    """The rows of a batch cannot be found or joined.
+
+    The message names the place in the batch, and is written to follow a colon.
+    """
 
 
 @dataclass(frozen=True)
-class Rows:
+class BatchRows:
     """A batch, with the places of its columns."""
 
     batch: Any
@@ -40,30 +45,35 @@ class Rows:
     def leaves(self) -> dict[Place, Any]:
         return leaves(self.batch, self.columns)
 
-    def replaced(self, values: dict[Place, Any]) -> "Rows":
-        return Rows(map_leaves(values.get, self.batch, self.columns), self.columns)
+    def replaced(self, values: dict[Place, Any]) -> "BatchRows":
+        return BatchRows(map_leaves(values.get, self.batch, self.columns), self.columns)
 
-    def take(self, rows: Sequence[int]) -> "Rows":
+    def take(self, rows: Sequence[int]) -> "BatchRows":
         found = self.leaves()
         return self.replaced({place: _take(found[place], rows) for place in self.columns})
 
-    def split(self, parts: int) -> list["Rows"]:
-        """The first parts have one row more, if the rows do not divide."""
+    def split(self, parts: int) -> list["BatchRows"]:
+        """Cuts the rows into `parts`. If they do not divide, the first parts get one more."""
         return [self.take(part.tolist()) for part in _indices(range(len(self))).tensor_split(parts)]
 
 
-def find_rows(batches: Sequence[Any]) -> list[Rows]:
-    """Reads all batches in one way if it can, so that a short or odd one follows the others."""
+def find_rows(batches: Sequence[Any]) -> list[BatchRows]:
+    """Finds the columns of each batch.
+
+    The same columns are used for all batches if they fit, so that a short or odd batch is read
+    like the others.
+    """
     for batch in batches:
         with suppress(UnclearRows):
             columns = _find_columns(batch)
             places = leaves(batch, columns).keys()
             if all(_fits(leaves(other, columns), places, columns) for other in batches):
-                return [Rows(other, columns) for other in batches]
-    return [Rows(batch, _find_columns(batch)) for batch in batches]
+                return [BatchRows(other, columns) for other in batches]
+    return [BatchRows(batch, _find_columns(batch)) for batch in batches]
 
 
 def _fits(found: dict[Place, Any], places: Any, columns: Columns) -> bool:
+    """Whether the leaves are at `places`, and all of `columns` have one length."""
     if found.keys() != places:
         return False
     lengths = {_length(found[place]) for place in columns}
@@ -71,8 +81,9 @@ def _fits(found: dict[Place, Any], places: Any, columns: Columns) -> bool:
 
 
 def _length(value: Any) -> int | None:
-    has_one = isinstance(value, list | tuple) or (is_array(value) and value.ndim > 0)
-    return len(value) if has_one else None
+    if isinstance(value, list | tuple) or (is_array(value) and value.ndim > 0):
+        return len(value)
+    return None
 
 
 def _find_columns(batch: Any) -> Columns:
@@ -106,8 +117,11 @@ def _columns_of(value: Any, count: int, prefer_fields: bool, place: Place) -> li
         if _length(value) == count:
             return [place]
         return None if isinstance(value, Tensor) and value.dim() else []
+    # A container is either one column of samples, or a set of fields with columns inside.
     inner = [_columns_of(item, count, prefer_fields, (*place, key)) for key, item in items.items()]
-    as_fields = None if None in inner else [column for found in inner for column in found or ()]
+    as_fields = None
+    if None not in inner:
+        as_fields = list(chain.from_iterable(filter(None, inner)))
     if _length(value) != count or not _may_be_samples(value, place):
         return as_fields
     if not any(is_array(leaf) and leaf.ndim for leaf in leaves(value).values()):
@@ -124,6 +138,7 @@ def _columns_of(value: Any, count: int, prefer_fields: bool, place: Place) -> li
 
 
 def _may_be_samples(items: Sequence[Any], place: Place) -> bool:
+    """Whether each item could be one sample, which needs all to have like arrays."""
     if isinstance(items, tuple):
         # A DataLoader collates strings into a tuple, but not numbers: those are a size or the like.
         is_size = all(isinstance(item, int | float) for item in items)
@@ -137,16 +152,20 @@ def _may_be_samples(items: Sequence[Any], place: Place) -> bool:
 
 
 def _looks_like_fields(items: Sequence[Any], place: Place) -> bool:
-    tensors = [leaf for leaf in leaves(items).values() if isinstance(leaf, Tensor)]
     if isinstance(items, tuple) or len(items) <= _MOST_FIELDS:
         return True
-    # As a DataLoader returns a TensorDataset's columns: ids, a mask, types and labels.
-    return not place and not (
-        len({t.shape for t in tensors}) == 1 and all(t.is_floating_point() for t in tensors)
-    )
+    if place:
+        return False
+    # A DataLoader returns a TensorDataset's columns as a list, such as ids, mask, types and labels.
+    # So a batch that is a long list has fields, unless it holds floats of one shape.
+    tensors = tensors_in(items)
+    has_one_shape = len({tensor.shape for tensor in tensors}) == 1
+    return not (has_one_shape and all(tensor.is_floating_point() for tensor in tensors))
 
 
 def _widest(batch: Any, readings: dict[int, Columns]) -> Columns:
+    """Of the columns for each number of rows, those that cover the leaves of all the others."""
+
     def covered(columns: Columns) -> set[Place]:
         return {at for at in leaves(batch) if any(at[: len(c)] == c for c in columns)}
 
@@ -187,46 +206,52 @@ def _as_layout(coo: Tensor, like: Tensor) -> Tensor:
     return coo.coalesce().to_sparse(layout=like.layout, blocksize=blocks)
 
 
-def rows_to_join(batches: Sequence[Any]) -> list[Rows]:
+def rows_to_join(batches: Sequence[Any]) -> list[BatchRows]:
     """Like `find_rows`, but tensors may differ in length, as packed tokens and their labels do."""
     try:
         return find_rows(batches)
     except UnclearRows:
         found = [leaves(batch) for batch in batches]
-        if any(other.keys() != found[0].keys() for other in found) or any(
-            _may_be_samples(items, place) for place, items in _lists(batches[0], ())
-        ):
+        if any(other.keys() != found[0].keys() for other in found):
+            raise
+        if any(_may_be_samples(items, place) for place, items in _lists(batches[0], ())):
             raise
     arrays = {place: leaf for place, leaf in found[0].items() if _length(leaf) is not None}
-    own = {len(a) for at, a in arrays.items() if not all(same_value(a, f[at]) for f in found)}
-    # What all ranks share, at a length of its own, is a table such as the weights of the classes.
-    columns = tuple(place for place, array in arrays.items() if len(array) in own)
-    return [Rows(batch, columns) for batch in batches]
+    # An array that is equal on all ranks is a table, such as the weights of the classes, unless
+    # it has the length of one that differs.
+    data_lengths = set()
+    for place, array in arrays.items():
+        if not all(same_value(array, other[place]) for other in found):
+            data_lengths.add(len(array))
+    columns = tuple(place for place, array in arrays.items() if len(array) in data_lengths)
+    return [BatchRows(batch, columns) for batch in batches]
 
 
 def _lists(value: Any, place: Place) -> Iterator[tuple[Place, list[Any]]]:
+    """The lists in `value` that do not look like fields, with their places."""
     if isinstance(value, list) and not _looks_like_fields(value, place):
         yield place, value
     for key, item in (children(value) or {}).items():
         yield from _lists(item, (*place, key))
 
 
-def line_up(parts: Sequence[Rows]) -> dict[Place, list[Any]]:
+def line_up(parts: Sequence[BatchRows]) -> dict[Place, list[Any]]:
     """The parts' leaves, side by side."""
-    first, *others = found = [part.leaves() for part in parts]
+    first, *others = [part.leaves() for part in parts]
     for other in others:
         if odd := [place for place in first | other if place not in first or place not in other]:
             raise UnclearRows(f"not all of them have {name_place(odd[0])}")
-    return {place: [each[place] for each in found] for place in first}
+    return {place: [found[place] for found in (first, *others)] for place in first}
 
 
-def join_rows(parts: Sequence[Rows], *, as_graphs: bool = False) -> Any:
+def join_rows(parts: Sequence[BatchRows], *, as_graphs: bool = False) -> Any:
     """One batch of all rows. With `as_graphs`, square sparse matrices go along the diagonal."""
     joined = {}
     for place, values in line_up(parts).items():
         if place in parts[0].columns:
-            is_graph = as_graphs and all(map(is_adjacency, values))
-            joined[place] = _join(_widened(values) if is_graph else values, place)
+            if as_graphs and all(map(is_adjacency, values)):
+                values = _widened(values)
+            joined[place] = _join(values, place)
         elif not all(same_value(values[0], value) for value in values):
             joined[place] = _join_letters(values, parts, place)
     return parts[0].replaced(joined).batch
@@ -238,6 +263,7 @@ def is_adjacency(value: Any) -> bool:
 
 
 def _widened(matrices: Sequence[Tensor]) -> list[Tensor]:
+    """Shifts each matrix to its own columns, so that they form a block diagonal once stacked."""
     total = sum(map(len, matrices))
     offset = 0
     widened = []
@@ -269,7 +295,8 @@ def _join(columns: Sequence[Any], place: Place) -> Any:
     return joined.requires_grad_(first.requires_grad)
 
 
-def _join_letters(values: Sequence[Any], parts: Sequence[Rows], place: Place) -> str:
+def _join_letters(values: Sequence[Any], parts: Sequence[BatchRows], place: Place) -> str:
+    """Joins strings that have one letter for each row. Raises for any other values."""
     pairs = zip(values, parts, strict=True)
     if all(
         isinstance(text, str) and part.columns and len(text) == len(part) for text, part in pairs
