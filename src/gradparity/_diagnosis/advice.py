@@ -281,6 +281,7 @@ BY_STAGE = {
 
 
 def advice_for(stage: str, cause: str, parts: Container[str]) -> str:
+    """The advice for a cause in a stage, for a training loop that has these `parts`."""
     known = cause if cause in ADVICE else "unknown"  # a report of a later release may have others
     text = BY_STAGE.get(stage, {}).get(known, ADVICE[known])
     return re.sub(r"\[([\w-]+): (.*?)\]", lambda found: found[2] if found[1] in parts else "", text)

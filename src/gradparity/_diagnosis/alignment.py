@@ -21,7 +21,7 @@ _KEY_WIDTH = 16
 _SLICES_AT_ONCE = 2048
 
 Parts = Mapping[int, Tensor]
-"""By the first rank that holds each."""
+"""The ranks' parts of one activation or gradient, each under the first rank that holds it."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,9 @@ class Match:
 
 
 def relative(distance: Distance) -> float:
-    return distance.error / distance.size if distance.size else math.inf if distance.error else 0.0
+    if distance.size:
+        return distance.error / distance.size
+    return math.inf if distance.error else 0.0
 
 
 def parts_of(shards: Mapping[int, Shard], layout: Layout, device: torch.device) -> Parts:
@@ -56,14 +58,14 @@ def parts_of(shards: Mapping[int, Shard], layout: Layout, device: torch.device) 
     return {replica.ranks[0]: replica.tensor for replica in Gathered(local, layout)[""].replicas}
 
 
-def one_after_another(calls: Sequence[Tensor], other: Tensor, total: int) -> Tensor | None:
-    """The last calls as one tensor, of the size that `total` calls like `other` have, or less.
+def join_last_calls(calls: Sequence[Tensor], other: Tensor, total: int) -> Tensor | None:
+    """Concatenates as many of the last `calls` as fit into `total` tensors like `other`.
 
-    The first calls of a pipeline's stage may only have measured shapes.
+    The last ones are taken since a pipeline's stage may make its first only to measure shapes.
     """
     if not other.dim() or any(call.dim() != other.dim() for call in calls):
         return None
-    dim = next((d for d in range(other.dim()) if calls[-1].size(d) != other.size(d)), 0)
+    dim = next(iter(_unequal_dims(calls[-1], other)), 0)
     count = max(other.size(dim) * total // max(calls[-1].size(dim), 1), 1)
     try:
         return torch.cat(list(calls[-count:]), dim)
@@ -72,7 +74,7 @@ def one_after_another(calls: Sequence[Tensor], other: Tensor, total: int) -> Ten
 
 
 def match(parts: Parts, expected: Tensor, layout: Layout) -> Match | None:
-    """`None` if the parts cannot be lined up."""
+    """Compares the ranks' parts with `expected`. `None` if they cannot be lined up."""
     parts = {
         rank: part.reshape(expected.shape) if part.numel() == expected.numel() else part
         for rank, part in parts.items()
@@ -80,22 +82,30 @@ def match(parts: Parts, expected: Tensor, layout: Layout) -> Match | None:
     }
     if not parts or not expected.numel() or any(p.dim() != expected.dim() for p in parts.values()):
         return None
-    dims = sorted(
-        {d for p in parts.values() for d in range(p.dim()) if p.size(d) != expected.size(d)}
-    )
+    dims = sorted({dim for part in parts.values() for dim in _unequal_dims(part, expected)})
     if not dims:
         return _of_whole(parts, expected, layout)
     if len(dims) == 1:
         return _of_split(list(parts.values()), expected, dims[0])
     # Cut twice, as by tokens and by heads: one of the mesh's axes must undo the last cut.
-    joined = (
-        {group[0]: torch.cat([parts[rank] for rank in group], dims[-1]) for group in groups}
-        for groups in _groupings(parts, layout)
-        if all(sum(parts[r].size(dims[-1]) for r in g) == expected.size(dims[-1]) for g in groups)
-        if all(len({parts[r].shape[: dims[-1]] for r in g}) == 1 for g in groups)
-    )
-    matches = (match(fewer, expected, layout) for fewer in joined)
+    dim = dims[-1]
+    matches = []
+    for groups in _groupings(parts, layout):
+        grouped = {group[0]: [parts[rank] for rank in group] for group in groups}
+        if all(_span_dim(pieces, expected, dim) for pieces in grouped.values()):
+            joined = {rank: torch.cat(pieces, dim) for rank, pieces in grouped.items()}
+            matches.append(match(joined, expected, layout))
     return min(filter(None, matches), key=lambda found: found.error, default=None)
+
+
+def _span_dim(pieces: Sequence[Tensor], expected: Tensor, dim: int) -> bool:
+    """Whether the pieces can be joined along `dim`, and then are as long there as `expected`."""
+    has_length = sum(piece.size(dim) for piece in pieces) == expected.size(dim)
+    return has_length and len({piece.shape[:dim] for piece in pieces}) == 1
+
+
+def _unequal_dims(left: Tensor, right: Tensor) -> list[int]:
+    return [dim for dim in range(left.dim()) if left.size(dim) != right.size(dim)]
 
 
 def typical_ratio(parts: Parts, expected: Tensor) -> float:
@@ -115,7 +125,7 @@ def counterpart(part: Tensor, whole: Tensor, other: Tensor) -> Tensor | None:
     """The slices of `other` that lie where `part` lies in `whole`, if it is cut along one dim."""
     if part.dim() != whole.dim():
         return None
-    dims = [dim for dim in range(part.dim()) if part.size(dim) != whole.size(dim)]
+    dims = _unequal_dims(part, whole)
     if len(dims) != 1:
         return None
     _, places = _nearest(_keys(part, dims[0]), _keys(whole, dims[0]))
@@ -123,7 +133,7 @@ def counterpart(part: Tensor, whole: Tensor, other: Tensor) -> Tensor | None:
 
 
 def distance_of(actual: Tensor, expected: Tensor) -> Distance:
-    if same_bits(actual, expected):  # as most are before the origin, and far cheaper to show
+    if same_bits(actual, expected):  # true of most sites before the origin, and cheap to test
         return Distance(0.0, 0.0, 0.0, 0.0)
     # By rows of the last dimension, since a row of the first may be a whole sequence's logits.
     width = expected.size(-1) if expected.dim() else 1
@@ -131,20 +141,22 @@ def distance_of(actual: Tensor, expected: Tensor) -> Distance:
 
 
 def _of_whole(parts: Parts, expected: Tensor, layout: Layout) -> Match:
+    """Compares parts that each have the whole shape: equal copies, or the terms of a sum."""
     first, *others = parts.values()
     others = [other for other in others if not same_bits(other, first)]
     worst = max((distance_of(part, expected) for part in (first, *others)), key=relative)
     if not others:
         return Match("whole", worst)
-    sums = (
-        max(
-            relative(distance_of(torch.stack([parts[r] for r in g]).sum(0) / share, expected))
-            for g in groups
-        )
-        for groups in _groupings(parts, layout)
-        for share in (1, len(groups[0]))
-    )
-    return Match("replicas", worst, as_sum=min(sums, default=math.inf))
+
+    def error_of_sum(group: list[int], divisor: int) -> float:
+        total = torch.stack([parts[rank] for rank in group]).sum(0)
+        return relative(distance_of(total / divisor, expected))
+
+    errors = []
+    for groups in _groupings(parts, layout):
+        for divisor in (1, len(groups[0])):  # their sum, and their mean
+            errors.append(max(error_of_sum(group, divisor) for group in groups))
+    return Match("replicas", worst, as_sum=min(errors))
 
 
 def _groupings(parts: Parts, layout: Layout) -> Iterator[list[list[int]]]:
@@ -160,14 +172,18 @@ def _groupings(parts: Parts, layout: Layout) -> Iterator[list[list[int]]]:
 
 
 def _of_split(parts: Sequence[Tensor], expected: Tensor, dim: int) -> Match:
+    """Compares parts that are cut along `dim`. Each slice is paired with its nearest, both ways."""
     actual = torch.cat(list(parts), dim)
-    own = _keys(actual, dim)
-    others = _keys(expected, dim)
-    distance = distance_of(actual.index_select(dim, _nearest(others, own)[1]), expected)
-    gaps, places = _nearest(own, others)
+    actual_keys = _keys(actual, dim)
+    expected_keys = _keys(expected, dim)
+    _, order = _nearest(expected_keys, actual_keys)
+    distance = distance_of(actual.index_select(dim, order), expected)
+    gaps, places = _nearest(actual_keys, expected_keys)
     # What is left over from whole copies of the tensor may be padding, and may be anything.
-    padding = len(own) % len(others) if len(own) > len(others) else 0
-    real = gaps.argsort()[: len(own) - padding]
+    count = len(actual_keys)
+    if count > len(expected_keys):
+        count -= count % len(expected_keys)
+    real = gaps.argsort()[:count]
     stray = distance_of(actual.index_select(dim, real), expected.index_select(dim, places[real]))
     return Match("split", distance, relative(stray))
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradparity._mesh import Layout
-from gradparity._shards.assemble import FullTensor
+from gradparity._shards.assemble import FullTensor, Held
 from gradparity._tolerance.compare import Result, replicas_of
 from gradparity._tolerance.distance import Distance, measure_whole
 from gradparity._tolerance.noise import Tensors
@@ -42,13 +42,32 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class Failure:
+class TensorFailure:
+    """A tensor that fails.
+
+    `value` is the replica that failed. `actual` and `expected` are what is to be explained: the
+    two sides' values or, if `Evidence.before` is given, their changes.
+    """
+
     result: Result
     full: FullTensor | None
     value: Tensor
     actual: Tensor
     expected: Tensor
     distance: Distance
+
+    @property
+    def name(self) -> str:
+        return self.result.name
+
+    @property
+    def allowed(self) -> float:
+        """The largest norm of an error that would have passed."""
+        return self.result.verdict.allowed
+
+    @property
+    def shards(self) -> Sequence[Held]:
+        return self.full.shards if self.full else ()
 
 
 def make_failure(
@@ -57,14 +76,15 @@ def make_failure(
     expected: Tensor,
     evidence: Evidence,
     distance: Distance | None = None,
-) -> Failure:
-    """`distance` spares measuring it again."""
-    actual = value = replicas_of(full, expected)[result.replica].to(expected.device)
+) -> TensorFailure:
+    """Picks the replica that failed, and measures its distance unless that is given."""
+    value = replicas_of(full, expected)[result.replica].to(expected.device)
+    actual = value
     if evidence.before is not None:
         work = torch.promote_types(expected.dtype, torch.float32)
         before = evidence.before[result.name].to(expected.device, work)
         actual = actual - before
         expected = expected - before
-    return Failure(
+    return TensorFailure(
         result, full, value, actual, expected, distance or measure_whole(actual, expected)
     )

@@ -21,25 +21,29 @@ def with_optimizer_causes(
     by_name: dict[str, list[tuple[int, Difference]]] = {}
     for rank, name, difference in differences:
         by_name.setdefault(name, []).append((rank, difference))
-    for name, own in by_name.items():
-        ranks = tuple(sorted({rank for rank, _ in own}))
-        by_optimizer = Finding("update", step, name, ranks, math.inf, 0.0, cause="unknown")
-        first_rank = [difference for rank, difference in own if rank == ranks[0]]
-        # An optimizer that starts afresh has lost its learning rate too, which says less.
-        lost = [d for d in first_rank if not d.is_setting and (d.actual is None or d.key == "step")]
-        if not lost and (settings := [d for _, d in own if d.is_setting]):
-            settings = list({d.key: d for d in reversed(settings)}.values())[::-1]
-            found[name] = _by_settings(found.get(name), by_optimizer, settings)
+    for name, by_rank in by_name.items():
+        ranks = tuple(sorted({rank for rank, _ in by_rank}))
+        finding = found.get(name) or Finding("update", step, name, ranks, math.inf, 0.0, "unknown")
+        first_rank = [difference for rank, difference in by_rank if rank == ranks[0]]
+        lost = [d for d in first_rank if not d.is_setting and _is_lost(d)]
+        settings = [difference for _, difference in by_rank if difference.is_setting]
+        # An optimizer that starts afresh has lost its learning rate too. The lost state says more.
+        if lost or not settings:
+            found[name] = _by_state(finding, lost or first_rank)
         else:
-            found[name] = _by_state(found.get(name) or by_optimizer, lost or first_rank)
+            # Several ranks may report one setting. The first one's values are kept.
+            by_key = {difference.key: difference for difference in reversed(settings)}
+            found[name] = _by_settings(finding, list(reversed(by_key.values())))
     return list(found.values())
 
 
-def _by_settings(
-    by_values: Finding | None, by_optimizer: Finding, settings: Sequence[Difference]
-) -> Finding:
+def _is_lost(difference: Difference) -> bool:
+    """Whether the ranks' state is absent, or has seen another number of steps."""
+    return difference.actual is None or difference.key == "step"
+
+
+def _by_settings(finding: Finding, settings: Sequence[Difference]) -> Finding:
     sides = ", ".join(_both_sides(difference, difference.key) for difference in settings)
-    finding = by_values or by_optimizer
     if finding.cause not in _UNEXPLAINED:
         return replace(finding, detail=f"{finding.detail}; {sides}")
     keys = [difference.key for difference in settings]
@@ -56,11 +60,13 @@ def _by_state(finding: Finding, differences: Sequence[Difference]) -> Finding:
         detail = f"the ranks' optimizer has no state for it, where {first.key} should be"
     elif first.key == "step":
         detail = _both_sides(first, "its step count")
+    elif not first.actual:
+        detail = f"its {first.key} is zero on the ranks"
+    elif not math.isfinite(first.actual):
+        detail = f"its {first.key} is not finite on the ranks"
     else:
         detail = f"its {first.key} is off by {first.error:.3g} of its size"
-        if not first.actual or not math.isfinite(first.actual):
-            detail = f"its {first.key} is {'not finite' if first.actual else 'zero'} on the ranks"
-    is_lost = first.actual is None or first.key == "step"
+    is_lost = _is_lost(first)
     if finding.cause in _PRIOR or (finding.cause == "scaled" and not is_lost):
         return finding
     # The first state comes from the gradients alone, so the optimizer was given other ones.
@@ -73,7 +79,10 @@ def _by_state(finding: Finding, differences: Sequence[Difference]) -> Finding:
 
 
 def _factor_on_gradient(differences: Sequence[Difference]) -> float | None:
-    """After one step, a first moment carries the gradient's factor, and a second its square."""
+    """The factor by which the optimizer's gradient was off, if its moments agree on one.
+
+    After one step, a first moment carries that factor, and a second moment its square.
+    """
     if not all(d.actual and d.expected for d in differences):
         return None
     ratios = [difference.actual / difference.expected for difference in differences]

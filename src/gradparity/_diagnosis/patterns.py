@@ -13,7 +13,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from gradparity._diagnosis.failure import Evidence, Failure
+from gradparity._diagnosis.failure import Evidence, TensorFailure
 from gradparity._findings import Finding
 from gradparity._shards.assemble import Held
 from gradparity._shards.shard import Shard, take
@@ -31,25 +31,25 @@ from gradparity._wording import name_dtype, name_ranks, runs_of
 
 # A factor accounts for the error if its part is this many times the rest.
 CLEAR_FACTOR = 20
-# Fewer can fit a pattern by chance.
+# A factor is all of the error if its part is this many times the rest.
+_PURE_FACTOR = 100
+# Fewer elements can fit a pattern by chance.
 _MANY_ELEMENTS = 8
 # The fingerprint of a small tensor is exact, and that of a large one only roughly so.
 _SAME_PART = 1e-3
 _LIKE_A_PART = 0.15
 # A norm is summed in another order after a permutation, even where no error is allowed.
 _SAME_NORM = 1e-9
-
-PURE_FACTOR = 100
-"""A factor is all of the error if its part is this many times the rest."""
 # In a wrong row, this share of the elements is wrong. Fewer are single elements that stand out.
 _FILLED = 0.25
-_MOST_RUNS = 4
+# Fewer single slices than this can lie at one stride by chance.
+_MANY_RUNS = 4
 _SAME_FACTOR = 1e-3
 
 
-def from_values(finding: Finding, failure: Failure, evidence: Evidence) -> Finding:
+def from_values(finding: Finding, failure: TensorFailure, evidence: Evidence) -> Finding:
+    """The finding with the first cause that the values show. The order of the tests matters."""
     distance = failure.distance
-    shards = failure.full.shards if failure.full else ()
     what = "change" if evidence.before is not None else "value"
     if math.isinf(distance.error) and not failure.value.isfinite().all():
         count = int((~failure.value.isfinite()).sum())
@@ -66,7 +66,7 @@ def from_values(finding: Finding, failure: Failure, evidence: Evidence) -> Findi
         return replace(finding, cause="unexpected", detail=detail)
     if dtype := _rounded_to(failure):
         return replace(finding, cause="precision", detail=f"it was rounded to {name_dtype(dtype)}")
-    by_shard = shard_factors(failure.actual, failure.expected, shards)
+    by_shard = shard_factors(failure.actual, failure.expected, failure.shards)
     if failure.expected.numel() >= FEW_ELEMENTS and _is_scaled(failure):
         scaled = _scaled(finding, 1 + distance.offset, distance, evidence)
         return replace(scaled, detail=f"{scaled.detail}; {by_shard}") if by_shard else scaled
@@ -81,7 +81,7 @@ def from_values(finding: Finding, failure: Failure, evidence: Evidence) -> Findi
     if is_left_over:
         detail = "its error is the gradient of the step before"
         return replace(finding, cause="not_zeroed", detail=detail)
-    if localized := if_localized(finding, failure):
+    if localized := _if_localized(finding, failure):
         if off_a_part < _SAME_PART:
             detail = f"{localized.detail}, by the gradient of the step before"
             return replace(localized, cause="not_zeroed", detail=detail)
@@ -93,31 +93,37 @@ def from_values(finding: Finding, failure: Failure, evidence: Evidence) -> Findi
     return replace(finding, detail=by_shard)
 
 
-def _permuted(failure: Failure) -> str:
-    """Which slices have changed places, if that is all."""
+def _permuted(failure: TensorFailure) -> str:
+    """Names the rows, columns or elements if only their order is wrong. Otherwise it is empty."""
     actual = failure.actual
     expected = failure.expected
     if expected.numel() < _MANY_ELEMENTS or expected.is_complex():
         return ""
     distance = failure.distance
-    close = min(failure.result.verdict.allowed, distance.error / MARGIN)
+    close = min(failure.allowed, distance.error / MARGIN)
     size = math.hypot((1 + distance.offset) * distance.size, distance.residual)
     if not math.isclose(size, distance.size, rel_tol=_SAME_NORM, abs_tol=close):  # spares sorting
         return ""
-    for dim, kind in enumerate(("rows", "columns") if expected.dim() > 1 else ()):
-        sides = [as_matrix(side.transpose(0, dim)).double() for side in (actual, expected)]
-        generator = torch.Generator().manual_seed(0)
-        key = torch.randn(sides[0].shape[1], generator=generator, device="cpu").to(sides[0])
-        ordered = [side[(side @ key).argsort()] for side in sides]
-        if measure_whole(*ordered).error <= close:
-            return kind
+    if expected.dim() > 1:
+        for dim, kind in enumerate(("rows", "columns")):
+            ordered = [_sorted_slices(side, dim) for side in (actual, expected)]
+            if measure_whole(*ordered).error <= close:
+                return kind
     # Once sorted, any two long samples of one distribution are alike too.
     by_chance = distance.size / math.sqrt(expected.numel())
     ordered = [side.flatten().sort().values for side in (actual, expected)]
     return "elements" if measure_whole(*ordered).error <= min(close, by_chance / MARGIN) else ""
 
 
-def _against_earlier(failure: Failure, earlier: Tensor | None) -> tuple[bool, float]:
+def _sorted_slices(tensor: Tensor, dim: int) -> Tensor:
+    """The slices along `dim` as rows, sorted by a random projection that is always the same."""
+    rows = as_matrix(tensor.transpose(0, dim)).double()
+    generator = torch.Generator().manual_seed(0)
+    key = torch.randn(rows.shape[1], generator=generator, device="cpu").to(rows)
+    return rows[(rows @ key).argsort()]
+
+
+def _against_earlier(failure: TensorFailure, earlier: Tensor | None) -> tuple[bool, float]:
     """Whether the error is the earlier gradient, and how far it is from being a part of that.
 
     `earlier` is a fingerprint. Clipping may have scaled the gradient since it was taken.
@@ -128,18 +134,18 @@ def _against_earlier(failure: Failure, earlier: Tensor | None) -> tuple[bool, fl
     along = measure_whole(earlier + error, earlier)
     # A part of a tensor is its own projection on the whole.
     off_a_part = abs(float(error @ earlier / (error @ error)) - 1)
-    return along.offset > 0 and along.is_factor(PURE_FACTOR), off_a_part
+    return along.offset > 0 and along.is_factor(_PURE_FACTOR), off_a_part
 
 
-def _decay(failure: Failure, before: Tensor) -> float:
+def _decay(failure: TensorFailure, before: Tensor) -> float:
     """The share of the parameter's own value that makes up the whole error, if one does."""
     before = before.to(failure.expected)
     along = measure_whole(before + (failure.actual - failure.expected), before)
-    fits = along.is_factor(FACTOR_DOMINANCE) and along.residual <= failure.result.verdict.allowed
+    fits = along.is_factor(FACTOR_DOMINANCE) and along.residual <= failure.allowed
     return along.offset if fits and before.numel() >= FEW_ELEMENTS else 0.0
 
 
-def _differing_replicas(finding: Finding, failure: Failure) -> Finding | None:
+def _differing_replicas(finding: Finding, failure: TensorFailure) -> Finding | None:
     result = failure.result
     replicas = failure.full.replicas if failure.full else ()
     if len(replicas) < 2:
@@ -148,7 +154,9 @@ def _differing_replicas(finding: Finding, failure: Failure) -> Finding | None:
     if not result.unequal_replicas and gap <= result.verdict.allowed:
         return None
     groups = " and ".join(name_ranks(replica.ranks) for replica in replicas[:2])
-    detail = f"{groups} hold different values" + (", as do others" if replicas[2:] else "")
+    detail = f"{groups} hold different values"
+    if len(replicas) > 2:
+        detail += ", as do others"
     if finding.stage == "grad" and not result.verdict.passed:
         detail += _if_pooled_rightly(failure)
     finding = replace(
@@ -164,42 +172,39 @@ def _differing_replicas(finding: Finding, failure: Failure) -> Finding | None:
     return replace(finding, error=gap / (size or 1.0), tolerance=0.0)
 
 
-def _if_pooled_rightly(failure: Failure) -> str:
+def _if_pooled_rightly(failure: TensorFailure) -> str:
+    """A sentence to add if the sum or the mean of the replicas is right."""
     assert failure.full is not None
     replicas = failure.full.replicas
     total = torch.zeros_like(failure.expected)
     for replica in replicas:
         total += replica.tensor.to(total)
     # Each part is rounded as the whole would be.
-    close = min(len(replicas) * failure.result.verdict.allowed, failure.distance.error / MARGIN)
+    close = min(len(replicas) * failure.allowed, failure.distance.error / MARGIN)
     for word, count in (("sum", 1), ("mean", len(replicas))):
         if measure_whole(total / count, failure.expected).error <= close:
             return f". Their {word} is right, so all-reduce it over those ranks"
     return ""
 
 
-def _rounded_to(failure: Failure) -> torch.dtype | None:
+def _rounded_to(failure: TensorFailure) -> torch.dtype | None:
     """A lower precision that holds the ranks' values exactly, and can explain their error."""
-    if (
-        failure.value.dtype not in (torch.float32, torch.float64)
-        or failure.value.numel() < FEW_ELEMENTS
-    ):
+    value = failure.value
+    if value.dtype not in (torch.float32, torch.float64) or value.numel() < FEW_ELEMENTS:
         return None
-    size = norm(failure.value)
+    if failure.distance.is_factor(FACTOR_DOMINANCE):
+        return None
+    size = norm(value)
     for dtype in (torch.bfloat16, torch.float16):
-        fits = torch.equal(failure.value.to(dtype).to(failure.value.dtype), failure.value)
-        if (
-            fits
-            and failure.distance.error <= eps(dtype) * size
-            and not failure.distance.is_factor(FACTOR_DOMINANCE)
-        ):
+        fits = torch.equal(value.to(dtype).to(value.dtype), value)
+        if fits and failure.distance.error <= eps(dtype) * size:
             return dtype
     return None
 
 
-def _is_scaled(failure: Failure) -> bool:
+def _is_scaled(failure: TensorFailure) -> bool:
     distance = failure.distance
-    within_noise = distance.residual <= failure.result.verdict.allowed * max(1, 1 + distance.offset)
+    within_noise = distance.residual <= failure.allowed * max(1, 1 + distance.offset)
     return distance.is_factor(CLEAR_FACTOR) or (
         within_noise and distance.is_factor(FACTOR_DOMINANCE)
     )
@@ -209,11 +214,13 @@ def _scaled(finding: Finding, factor: float, distance: Distance, evidence: Evide
     digits = max(4, 2 - math.floor(math.log10(abs(factor - 1))))
     detail = f"it is {factor:.{digits}g} times the reference's"
     meaning = _meaning(factor, distance.residual / distance.size, evidence)
-    detail += f", which is {meaning}" if meaning else ""
+    if meaning:
+        detail += f", which is {meaning}"
     return replace(finding, cause="scaled", factor=factor, detail=detail)
 
 
 def _meaning(factor: float, spread: float, evidence: Evidence) -> str:
+    """The counts of ranks or micro-batches that the factor or its inverse equals, in words."""
     layout = evidence.layout
     counts = {f"the size of axis {axis!r}": size for axis, size in layout.axes.items()}
     counts["the number of micro-batches"] = evidence.micro_batches
@@ -222,35 +229,37 @@ def _meaning(factor: float, spread: float, evidence: Evidence) -> str:
     if layout.world_size not in counts.values():
         counts["the world size"] = layout.world_size
     close = min(max(spread, 1e-4), 0.05)
-    return " or ".join(
-        f"{prefix}{name}"
-        for name, count in counts.items()
-        for prefix, value in (("", count), ("one over ", 1 / count))
-        if count > 1 and math.isclose(factor, value, rel_tol=close)
-    )
+    meanings = []
+    for name, count in counts.items():
+        if count > 1 and math.isclose(factor, count, rel_tol=close):
+            meanings.append(name)
+        if count > 1 and math.isclose(factor, 1 / count, rel_tol=close):
+            meanings.append(f"one over {name}")
+    return " or ".join(meanings)
 
 
 def if_small_and_scaled(
-    finding: Finding, failure: Failure, shared: Sequence[float], evidence: Evidence
+    finding: Finding, failure: TensorFailure, shared: Sequence[float], evidence: Evidence
 ) -> Finding:
+    """Names `scaled` for a tensor of few elements, which any error could make look scaled.
+
+    So its factor must have a meaning, or be among the `shared` factors of other tensors.
+    """
     distance = failure.distance
-    factor = 1 + failure.distance.offset
+    factor = 1 + distance.offset
     if failure.expected.numel() >= FEW_ELEMENTS or not distance.is_factor(CLEAR_FACTOR):
         return finding
-    close = min(failure.result.verdict.allowed / distance.size, abs(distance.offset) / 3)
+    close = min(failure.allowed / distance.size, abs(distance.offset) / 3)
     if _meaning(factor, close, evidence) or any(abs(factor - f) <= close * abs(f) for f in shared):
         return _scaled(finding, factor, distance, evidence)
     return finding
 
 
-def if_localized(finding: Finding, failure: Failure) -> Finding | None:
+def _if_localized(finding: Finding, failure: TensorFailure) -> Finding | None:
     """The finding with the place of its error, if it has one. Its cause may remain unknown."""
-    actual = failure.actual
-    expected = failure.expected
-    verdict = failure.result.verdict
-    if finding.stage == "result":  # its elements are metrics, and no layout's
+    if finding.stage == "result":  # its elements are metrics, which no layout cuts
         return None
-    where, is_regular = _in_slices(actual, expected, verdict)
+    where, is_regular = _in_slices(failure.actual, failure.expected, failure.result.verdict)
     ranks = _in_shards(failure)
     if not where and not ranks:
         return None
@@ -264,17 +273,17 @@ def if_localized(finding: Finding, failure: Failure) -> Finding | None:
 
 
 def unless_localized(finding: Finding) -> Finding:
-    """For a finding that only follows from a fault elsewhere. Its place is still a fact."""
+    """Drops the cause `localized`, where the fault lies elsewhere. The detail keeps the place."""
     return replace(finding, cause="unknown") if finding.cause == "localized" else finding
 
 
 def shard_factors(actual: Tensor, expected: Tensor, shards: Sequence[Held]) -> str:
-    """Says so if each shard is off by a factor of its own."""
+    """Describes the factors if each shard is off by another one. Otherwise it is empty."""
     factors = {}
     doubt = 0.0
-    for shard, ranks in _shards(shards):
+    for shard, ranks in _distinct_shards(shards):
         distance = measure_whole(take(actual, shard), take(expected, shard))
-        if not distance.is_factor(PURE_FACTOR) or take(expected, shard).numel() < FEW_ELEMENTS:
+        if not distance.is_factor(_PURE_FACTOR) or take(expected, shard).numel() < FEW_ELEMENTS:
             return ""
         factors[ranks[0]] = 1 + distance.offset
         doubt = max(doubt, distance.residual / distance.size, _SAME_FACTOR * abs(factors[ranks[0]]))
@@ -284,7 +293,8 @@ def shard_factors(actual: Tensor, expected: Tensor, shards: Sequence[Held]) -> s
     return f"each shard has a factor of its own ({listed}), as if each rank used its own norm"
 
 
-def _shards(shards: Sequence[Held]) -> list[tuple[Shard, list[int]]]:
+def _distinct_shards(shards: Sequence[Held]) -> list[tuple[Shard, list[int]]]:
+    """One shard for each part of the tensor, with the ranks that hold that part."""
     by_place: dict[object, tuple[Shard, list[int]]] = {}
     for rank, shard in shards:
         if shard.data is not None and shard.data.numel():
@@ -292,29 +302,21 @@ def _shards(shards: Sequence[Held]) -> list[tuple[Shard, list[int]]]:
     return list(by_place.values())
 
 
-def _in_shards(failure: Failure) -> tuple[int, ...]:
-    actual = failure.actual
-    expected = failure.expected
-    verdict = failure.result.verdict
-    total = failure.distance.error
-    shards = failure.full.shards if failure.full else ()
+def _in_shards(failure: TensorFailure) -> tuple[int, ...]:
+    """The ranks whose shards are wrong, provided that some other shard is clearly right."""
     wrong: list[int] = []
     some_right = False
-    for shard, ranks in _shards(shards):
-        distance = measure_whole(take(actual, shard), take(expected, shard))
-        if distance.error <= min(verdict.allowed, total / 3):
-            some_right |= distance.size > verdict.allowed
+    for shard, ranks in _distinct_shards(failure.shards):
+        distance = measure_whole(take(failure.actual, shard), take(failure.expected, shard))
+        if distance.error <= min(failure.allowed, failure.distance.error / 3):
+            some_right |= distance.size > failure.allowed
         else:
             wrong += ranks
     return tuple(sorted(wrong)) if some_right else ()
 
 
-def _fills_shards(failure: Failure, ranks: Sequence[int]) -> bool:
-    shards = (
-        shard
-        for shard, held in _shards(failure.full.shards if failure.full else ())
-        if held[0] in ranks
-    )
+def _fills_shards(failure: TensorFailure, ranks: Sequence[int]) -> bool:
+    shards = [shard for shard, holders in _distinct_shards(failure.shards) if holders[0] in ranks]
     return all(_is_filled(take(failure.actual, s), take(failure.expected, s)) for s in shards)
 
 
@@ -332,15 +334,16 @@ def _in_slices(actual: Tensor, expected: Tensor, verdict: Verdict) -> tuple[str,
 
 
 def _is_regular(indices: Sequence[int]) -> bool:
-    """One run, or several of one length at one stride, as the parts of a fused weight are."""
+    """Whether they form one run, or runs of one length and stride as in a fused weight."""
     starts = [0, *(i for i in range(1, len(indices)) if indices[i] != indices[i - 1] + 1)]
     lengths = {stop - start for start, stop in pairwise([*starts, len(indices)])}
     strides = {indices[stop] - indices[start] for start, stop in pairwise(starts)}
-    is_chance = lengths == {1} and 1 < len(starts) < _MOST_RUNS
+    is_chance = lengths == {1} and 1 < len(starts) < _MANY_RUNS
     return len(lengths) == 1 and len(strides) <= 1 and not is_chance
 
 
 def _is_filled(actual: Tensor, expected: Tensor) -> bool:
+    """Whether the error is spread over the elements in use, and not confined to a few."""
     errors = (actual - expected).abs()
     in_use = int(((actual != 0) | (expected != 0)).sum())
     return int((errors > errors.mean() / 10).sum()) >= _FILLED * in_use

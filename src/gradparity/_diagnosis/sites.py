@@ -23,6 +23,7 @@ from gradparity._shards.shard import Shard
 from gradparity._tolerance.compare import MARGIN, eps, first_bound
 
 FIRST_BOUND = MARGIN * first_bound(torch.float32)
+_ALL_CALLS = 1 << 30  # so many that `join_last_calls` leaves none out
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,7 @@ class Sides:
     """One pass of the reference, and the ranks that together should have made the same."""
 
     own: Trace
+    """The reference's trace."""
     ranks: Mapping[int, Trace]
     perturbed: Callable[[], Iterable[Trace]]
     layout: Layout
@@ -48,24 +50,27 @@ class Sides:
 
     @cached_property
     def grad_factor(self) -> float:
-        """What the ranks' backward starts with. A pipeline, for one, divides only at the end."""
+        """The ratio of the ranks' gradient to the reference's, where backward starts.
+
+        It need not be 1: a pipeline, for one, divides only at the end.
+        """
         if not self.is_cut:
             return 1.0
         for site in reversed(self.own.values):
-            if (pair := self.pair(site, True)) is None:
+            pair = self.pair(site, True)
+            if pair is None:
                 continue
             fits = []
             for guess in (1.0, alignment.typical_ratio(*pair)):
-                if found := self._match(*pair, guess):
-                    factor = guess * (1 + found.distance.offset)
-                    fits.append(
-                        (
-                            min(found.error, found.as_sum),
-                            factor if found.form != "replicas" else guess,
-                        )
-                    )
+                found = self._match(*pair, guess)
+                if found is None:
+                    continue
+                factor = guess
+                if found.form != "replicas":
+                    factor *= 1 + found.distance.offset
+                fits.append((min(found.error, found.as_sum), factor))
             if fits:
-                factor = min(fits)[1]
+                _, factor = min(fits)
                 return factor if 0 < factor < math.inf else 1.0
         return 1.0
 
@@ -78,12 +83,14 @@ class Sides:
         return found
 
     def is_off(self, site: Site, is_grad: bool, error: float | None = None) -> bool:
-        """Whether it is further off than rounding explains. Only that costs perturbed passes."""
-        found = (self.grads if is_grad else self.values).get(site)
-        error = error if error is not None else found.error if found else 0.0
-        return error > FIRST_BOUND and error > self.allowed(site, is_grad)
+        """Whether `error`, by default the site's, is more than rounding explains."""
+        matches = self.grads if is_grad else self.values
+        if error is None:
+            error = matches[site].error if site in matches else 0.0
+        # The first test spares the perturbed passes for most sites.
+        return error > FIRST_BOUND and error > self._allowed_error(site, is_grad)
 
-    def allowed(self, site: Site, is_grad: bool) -> float:
+    def _allowed_error(self, site: Site, is_grad: bool) -> float:
         if not self._allowed:
             for trace in self.perturbed():
                 self._measure_noise(trace)
@@ -91,18 +98,19 @@ class Sides:
         return self._allowed.get((site, is_grad), FIRST_BOUND)
 
     def wrong_values(self, all_doubtful: bool) -> list[Site]:
-        """In the order of forward. See [Note: Doubtful sites]."""
+        """The sites with a wrong value, in the order of forward. See [Note: Doubtful sites]."""
         spreads: dict[Site, bool] = {}
         for site in reversed(self.own.values):
             later = [spreads.get(consumer, True) for consumer in self.consumers[site]]
             if site not in self.values:
                 spreads[site] = any(later) or not later
             else:
-                is_sure = not (later and (all_doubtful or self._is_doubtful(site, self.values)))
+                is_sure = not (later and (all_doubtful or self._is_doubtful(site)))
                 spreads[site] = self.is_off(site, False) and (is_sure or any(later))
         return [site for site in self.values if spreads[site]]
 
     def wrong_grads(self, wrong_params: Set[str]) -> set[Site]:
+        """The sites whose gradient is wrong, and reaches one of `wrong_params`."""
         spreads: dict[Site, bool] = {}
         for site in self.own.values:
             params = set(self.own.params[site])
@@ -119,42 +127,57 @@ class Sides:
         return list(dict.fromkeys(s.module for s in sites if not self._is_shown_right(s)))
 
     def only_passes_on(self, site: Site) -> bool:
-        """Whether it is a container's output that the ranks lack, and just its last child's."""
+        """Whether no rank has this container's output, and it is just that of its last child."""
         values = self.own.values
         sources = self.own.sources[site]
         is_made = any(self._has_all_of(trace, site) for trace in self.ranks.values())
         return not is_made and any(values[s] is values[site] for s in sources)
 
     def pair(self, site: Site, is_grad: bool) -> tuple[Parts, Tensor] | None:
-        """The ranks' parts and the reference's tensor, over all calls if they make other calls."""
-        module = site.module
+        """The ranks' parts and the reference's tensor at a site, if both sides have it."""
         count = self.own.calls[site.module]
         ranks = {r: trace for r, trace in self.ranks.items() if self._has_all_of(trace, site)}
-        own = _tensor(self.own, site, is_grad)
-        if own is None or not ranks:
+        expected = _tensor(self.own, site, is_grad)
+        if expected is None or not ranks:
             return None
-        if all(trace.calls[module] == count for trace in ranks.values()):
-            parts = self._parts(ranks, site._replace(call=site.call - count), is_grad, own)
-            return (parts, own) if parts else None
-        step = max(count // self.micro_batches, 1)  # the calls in one forward
-        fewest = min(trace.calls[module] for trace in ranks.values())
-        backwards = range(site.call % step - step, -fewest - 1, -step)
-        calls = [self._parts(ranks, site._replace(call=c), is_grad, own) for c in backwards][::-1]
-        places = (site._replace(call=call) for call in range(site.call % step, count, step))
-        mine = [t for place in places if (t := _tensor(self.own, place, is_grad)) is not None]
-        if not calls or not calls[-1]:
+        if any(trace.calls[site.module] != count for trace in ranks.values()):
+            return self._pair_over_calls(ranks, site, is_grad, expected)
+        parts = self._parts(ranks, site._replace(call=site.call - count), is_grad, expected)
+        return (parts, expected) if parts else None
+
+    def _pair_over_calls(
+        self, ranks: Mapping[int, Trace], site: Site, is_grad: bool, like: Tensor
+    ) -> tuple[Parts, Tensor] | None:
+        """Joins each side's tensors of all micro-batches, where the ranks make other calls."""
+        count = self.own.calls[site.module]
+        per_forward = max(count // self.micro_batches, 1)
+        first = site.call % per_forward
+        fewest = min(trace.calls[site.module] for trace in ranks.values())
+        rank_calls = [
+            self._parts(ranks, site._replace(call=from_end), is_grad, like)
+            for from_end in reversed(range(first - per_forward, -fewest - 1, -per_forward))
+        ]
+        if not rank_calls or not rank_calls[-1]:
             return None
-        expected = alignment.one_after_another(mine, next(iter(calls[-1].values())), 1 << 30)
-        joined = {
-            rank: alignment.one_after_another([c[rank] for c in calls if rank in c], own, len(mine))
-            for rank in calls[-1]
-        }
-        parts = {rank: part for rank, part in joined.items() if part is not None}
+        expected_calls = []
+        for call in range(first, count, per_forward):
+            tensor = _tensor(self.own, site._replace(call=call), is_grad)
+            if tensor is not None:
+                expected_calls.append(tensor)
+        some_part = next(iter(rank_calls[-1].values()))
+        expected = alignment.join_last_calls(expected_calls, some_part, _ALL_CALLS)
+        parts = {}
+        for rank in rank_calls[-1]:
+            calls = [by_rank[rank] for by_rank in rank_calls if rank in by_rank]
+            joined = alignment.join_last_calls(calls, like, len(expected_calls))
+            if joined is not None:
+                parts[rank] = joined
         return (parts, expected) if parts and expected is not None else None
 
     def _parts(
         self, ranks: Mapping[int, Trace], from_end: Site, is_grad: bool, like: Tensor
     ) -> Parts:
+        """The ranks' parts of one call. `from_end.call` is negative, as an index from the end."""
         shards: dict[int, Shard] = {}
         for rank, trace in ranks.items():
             call = from_end.call + trace.calls[from_end.module]
@@ -164,21 +187,27 @@ class Sides:
         return alignment.parts_of(shards, self.layout, like.device)
 
     def _with_same_input(self, trace: Trace, module: str, call: int) -> int:
-        """The rank's call for one of the reference's. A loop over a set has another order there."""
+        """The rank's call that has the input of the reference's `call`, or else `call` itself.
+
+        The order of the calls may differ, as in a loop over a set.
+        """
         count = self.own.calls[module]
-        own = _tensor(self.own, Site("input", module, call, 0), False)
-        if count == 1 or trace.calls[module] != count or own is None:
+        expected = _tensor(self.own, Site("input", module, call, 0), False)
+        if count == 1 or trace.calls[module] != count or expected is None:
             return call
         for other in (call, *range(count)):
-            theirs = _tensor(trace, Site("input", module, other, 0), False)
-            if theirs is not None and theirs.shape == own.shape and own.numel():
-                distance = alignment.distance_of(theirs.to(own.device), own)
-                if alignment.relative(distance) <= max(FIRST_BOUND, eps(own.dtype)):
+            actual = _tensor(trace, Site("input", module, other, 0), False)
+            if actual is not None and actual.shape == expected.shape and expected.numel():
+                distance = alignment.distance_of(actual.to(expected.device), expected)
+                if alignment.relative(distance) <= max(FIRST_BOUND, eps(expected.dtype)):
                     return other
         return call
 
     def _has_all_of(self, trace: Trace, site: Site) -> bool:
-        """A container that is cut into stages has its input on one, and its output on another."""
+        """Whether this rank's tensor at the site is the one that the reference has there.
+
+        A container that is cut into stages has its input on one rank, and its output on another.
+        """
         inner = self._ends.get((site.side, site.module), site.module)
         is_elsewhere = not trace.calls[inner] and any(t.calls[inner] for t in self.ranks.values())
         return bool(trace.calls[site.module]) and not is_elsewhere
@@ -195,18 +224,23 @@ class Sides:
         return ends
 
     def _matches(self, is_grad: bool, factor: float) -> dict[Site, Match]:
-        pairs = ((site, self.pair(site, is_grad)) for site in self.own.values)
-        matches = ((site, self._match(*pair, factor)) for site, pair in pairs if pair)
-        return {site: found for site, found in matches if found}
+        matches = {}
+        for site in self.own.values:
+            pair = self.pair(site, is_grad)
+            if pair is None:
+                continue
+            if found := self._match(*pair, factor):
+                matches[site] = found
+        return matches
 
     def _match(self, parts: Parts, expected: Tensor, factor: float) -> Match | None:
         if factor != 1:
             parts = {rank: part / factor for rank, part in parts.items()}
         return alignment.match(parts, expected, self.layout)
 
-    def _is_doubtful(self, site: Site, matches: Mapping[Site, Match]) -> bool:
+    def _is_doubtful(self, site: Site) -> bool:
         counts = {trace.calls[site.module] for trace in self.ranks.values()} - {0}
-        is_alike = matches[site].form == "whole" and counts == {self.own.calls[site.module]}
+        is_alike = self.values[site].form == "whole" and counts == {self.own.calls[site.module]}
         return site.side == "input" or not is_alike or self.layout.axes.get("ep", 1) > 1
 
     def _is_shown_right(self, site: Site) -> bool:

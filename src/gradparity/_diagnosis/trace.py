@@ -65,7 +65,7 @@ class TracedPass:
 
 
 def uncompiled_if(compiles: bool) -> AbstractContextManager[Any]:
-    """Hooks would change what is compiled."""
+    """Runs compiled code eagerly if `compiles`, since hooks would change what is compiled."""
     return torch.compiler.set_stance("force_eager") if compiles else nullcontext()
 
 
@@ -75,7 +75,7 @@ def tracing(model: nn.Module, names: Names) -> Iterator[Trace]:
     for _, prefix, module in names.walk(model):
         for leaf, param in own_parameters(module).items():
             param_names.setdefault(id(param), join(prefix, leaf))
-    tracer = _Tracer(param_names)
+    tracer = _ModuleTracer(param_names)
     with ExitStack() as stack:
         for module, name in _watched(model, names).items():
             # Outermost, so that the user's own hooks count as a part of the module.
@@ -94,7 +94,10 @@ def is_within(name: str, outer: str) -> bool:
 
 
 def _watched(model: nn.Module, names: Names) -> dict[nn.Module, str]:
-    """Leaves out a module that only happens to have a plain one's name, as pipeline stage 0 may."""
+    """The modules to hook, with their plain names.
+
+    Leaves out a module that only happens to have a plain one's name, as pipeline stage 0 may.
+    """
     walked = {path: (name, module) for path, name, module in names.walk(model)}
     watched = names.of_modules(model)
     for path, (name, _) in walked.items():
@@ -104,7 +107,7 @@ def _watched(model: nn.Module, names: Names) -> dict[nn.Module, str]:
     return watched
 
 
-class _Tracer:
+class _ModuleTracer:
     def __init__(self, param_names: dict[int, str]) -> None:
         self.trace = Trace()
         self._param_names = param_names
@@ -115,27 +118,32 @@ class _Tracer:
         self._last: Shard | None = None
 
     def enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        is_forward = not in_autograd_task()
-        self._depth[name] += is_forward
-        if is_forward and self._depth[name] > 1:
-            return None
-        self.trace.calls[name] += is_forward
+        is_forward = not in_autograd_task()  # or else a checkpoint recomputes the call
+        if is_forward:
+            self._depth[name] += 1
+            if self._depth[name] > 1:
+                return None
+            self.trace.calls[name] += 1
         # A view of its own gets this module's share of the gradient, and no other's.
         view = _once_each(lambda tensor: tensor.view_as(tensor))
         # Other containers are left as they are, since the module may write to them.
         args = tuple(map_tensors(view, a) if isinstance(a, Tensor | tuple) else a for a in args)
         kwargs = {key: view(a) if isinstance(a, Tensor) else a for key, a in kwargs.items()}
         given = [a for a in (*args, *kwargs.values()) if isinstance(a, Tensor | tuple)]
-        (self._record if is_forward else self._recomputed)("input", name, tensors_in(given))
+        if is_forward:
+            self._record("input", name, tensors_in(given))
+        else:
+            self._recomputed("input", name, tensors_in(given))
         return args, kwargs
 
     def leave(self, name: str, module: nn.Module, args: Any, output: Any) -> Any:
         is_forward = not in_autograd_task()
-        self._depth[name] -= is_forward
-        if is_forward and self._depth[name]:
-            return None
+        if is_forward:
+            self._depth[name] -= 1
+            if self._depth[name]:
+                return None
         if any(map(_has_graph, tensors_in(output))):
-            # A copy parts its gradient from that of the last child, whose output it often is.
+            # The output is often that of the last child. A copy gets a gradient apart from that.
             output = map_tensors(_once_each(torch.clone), output)
         if not is_forward:
             self._recomputed("output", name, tensors_in(output))
@@ -144,14 +152,14 @@ class _Tracer:
         self._graphless = [site for site in self._graphless if not is_within(site.module, name)]
         # FSDP2 has put stand-ins in the place of the parameters that were named.
         params = own_parameters(module).items()
-        own = [self._param_names.get(id(param), join(name, leaf)) for leaf, param in params]
+        param_names = [self._param_names.get(id(param), join(name, leaf)) for leaf, param in params]
         for site in self._record("output", name, tensors_in(output)):
             self.trace.sources[site] += inside
-            self.trace.params[site] += own
+            self.trace.params[site] += param_names
         return output
 
     def let_go(self) -> None:
-        """The graph's hooks hold the tracer, in a cycle that would keep every tensor for good."""
+        """Breaks the cycle of the tracer and the graph's hooks, which would leak every tensor."""
         self._marks.clear()
 
     def _record(
@@ -162,7 +170,8 @@ class _Tracer:
         for place, tensor in enumerate(tensors):
             if (shard := self._kept(tensor)) is None:
                 continue
-            sites.append(site := Site(side, name, trace.calls[name] - 1, place))
+            site = Site(side, name, trace.calls[name] - 1, place)
+            sites.append(site)
             trace.values[site] = shard
             trace.sources[site] = []
             trace.params[site] = []
@@ -173,26 +182,29 @@ class _Tracer:
         return sites
 
     def _follow(self, site: Site, tensor: Tensor) -> bool:
-        """Notes where it comes from, and waits for its gradient if it can have one."""
+        """Notes the tensor's sources, and hooks its gradient. Says whether it can have one."""
         sources, params = self._upstream(tensor)
         self.trace.sources[site] += sources
         self.trace.params[site] += params
-        if _has_graph(tensor):
-            self._marks[tensor.grad_fn] = site
-            tensor.register_hook(partial(self._on_grad, site))
-        return _has_graph(tensor)
+        if not _has_graph(tensor):
+            return False
+        self._marks[tensor.grad_fn] = site
+        tensor.register_hook(partial(self._on_grad, site))
+        return True
 
     def _on_grad(self, site: Site, grad: Tensor | None) -> None:
         if grad is not None and (shard := self._kept(grad)) is not None:
             self.trace.grads[site] = shard
 
     def _upstream(self, tensor: Tensor) -> tuple[list[Site], list[str]]:
+        """Walks the graph back to the nearest sites. Returns those and the parameters between."""
         sources = []
         params = []
         seen = {None}
         pending: list[Any] = [tensor.grad_fn]
         while pending:
-            if (node := pending.pop()) in seen:
+            node = pending.pop()
+            if node in seen:
                 continue
             seen.add(node)
             if node in self._marks:
@@ -204,7 +216,9 @@ class _Tracer:
         return sources, params
 
     def _kept(self, tensor: Tensor) -> Shard | None:
-        if (shard := _readable(tensor)) is None or shard.data is None:
+        """A copy of the tensor. If it equals the last one kept, that copy is used again."""
+        shard = _readable(tensor)
+        if shard is None or shard.data is None:
             return None
         last = self._last
         if (
@@ -214,8 +228,8 @@ class _Tracer:
             or last.data.device != shard.data.device
             or not same_bits(last.data, shard.data)
         ):
-            last = self._last = replace(shard, data=shard.data.clone())
-        return last
+            self._last = replace(shard, data=shard.data.clone())
+        return self._last
 
     def _recomputed(
         self, side: Literal["input", "output"], name: str, tensors: list[Tensor]
@@ -255,7 +269,10 @@ def _has_graph(tensor: Tensor) -> bool:
 
 
 def _once_each(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """Keeps `query is key`, by which attention chooses its path."""
+    """Applies `function` only once to each tensor, and only to those with a graph.
+
+    That keeps `query is key` true, by which attention chooses its path.
+    """
     done: dict[int, Tensor] = {}
 
     def apply(tensor: Tensor) -> Tensor:
