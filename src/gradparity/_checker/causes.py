@@ -45,7 +45,7 @@ class FailedPass:
     """Whether the ranks' loss, or the outputs of their calls, are the reference's to the bit."""
     as_split: Sequence[Start] = ()
     """Each batch apart, if the reading joins or weights them."""
-    _own_samples: dict[int, Tensors] = field(default_factory=dict)
+    _rank_samples: dict[int, Tensors] = field(default_factory=dict)
 
     @cached_property
     def failed(self) -> list[Result]:
@@ -57,7 +57,7 @@ class FailedPass:
             return []
         evidence = replay.check.evidence(
             replay.micro_batches,
-            own_gradients=self._own_gradients,
+            rank_gradients=self._rank_gradients,
             earlier=replay.earlier,
             lower_precisions=self._lower_precisions,
             mistakes=self._mistakes,
@@ -130,15 +130,15 @@ class FailedPass:
         first = {layout.dp_rank(rank): loss for rank, loss in reversed(list(losses.items()))}
         return any(abs(loss - first[layout.dp_rank(r)]) > allowed for r, loss in losses.items())
 
-    def _own_gradients(self) -> Iterator[Tensors]:
+    def _rank_gradients(self) -> Iterator[Tensors]:
         replay = self.replay
         starts = replay.reading.starts if len(replay.reading.starts) > 1 else replay.rank_starts
         if len(starts) > 1:
-            yield from map(self._own_gradient, range(len(starts)), starts)
+            yield from map(self._rank_gradient, range(len(starts)), starts)
 
-    def _own_gradient(self, dp_rank: int, start: Start) -> Tensors:
+    def _rank_gradient(self, dp_rank: int, start: Start) -> Tensors:
         grads = self.replay.run([start]).grads
-        self._own_samples[dp_rank] = {name: grads[name] for name in self._sample if name in grads}
+        self._rank_samples[dp_rank] = {name: grads[name] for name in self._sample if name in grads}
         return grads
 
     @cached_property
@@ -153,11 +153,11 @@ class FailedPass:
 
     def _may_be_reduced_in(self, dtype: torch.dtype) -> bool:
         """Asked of the sample, which spares a failure up to four passes."""
-        if self.actual is None or not self._own_samples or self.replay.reading.is_joined:
+        if self.actual is None or not self._rank_samples or self.replay.reading.is_joined:
             return True
-        mean = Mean(len(self._own_samples), dtype)
+        mean = Mean(len(self._rank_samples), dtype)
         ranks = self.actual.tensors()
-        for sample in self._own_samples.values():
+        for sample in self._rank_samples.values():
             for name, grad in sample.items():
                 mean.add(name, grad.clone())
         fits = [

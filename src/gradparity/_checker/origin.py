@@ -116,7 +116,7 @@ def _sides(replay: StepReplay, traces: Sequence[Trace]) -> Iterator[Sides]:
         signs = (1, -1) if replay.runs_other_kernels else (1,)
         perturbations = [Perturbation(0, sign) for sign in signs]
         yield Sides(
-            own=_traced(replay, start),
+            reference=_traced(replay, start),
             ranks={rank: traces[rank] for rank in ranks},
             perturbed=partial(map, partial(_traced, replay, start), perturbations),
             layout=layout,

@@ -64,7 +64,7 @@ def diagnose(
     # Gradients that are those of one rank's batch.
     if any(_could_be_local(failure) for failure in failures(*_MAYBE_NOT_REDUCED)):
         dp_rank = 0  # `enumerate` would keep one rank's gradients alive during the next pass.
-        for rank_grads in evidence.own_gradients():
+        for rank_grads in evidence.rank_gradients():
             for failure in failures(*_MAYBE_NOT_REDUCED, "not_reduced"):
                 name = failure.name
                 found[name] = _if_not_reduced(found[name], failure, dp_rank, rank_grads, layout)

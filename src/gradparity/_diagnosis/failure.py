@@ -30,7 +30,7 @@ class Evidence:
     micro_batches: int = 1
     before: Tensors | None = None
     """Where the stage started, if it is its change that should be explained."""
-    own_gradients: Callable[[], Iterable[Tensors]] = tuple
+    rank_gradients: Callable[[], Iterable[Tensors]] = tuple
     """For each data rank, the gradients of its batch alone."""
     lower_precisions: Callable[[], Iterable[tuple[str, Tensors]]] = tuple
     """The stage's result in precisions that were not declared, each with its description."""

@@ -93,7 +93,7 @@ def _in_forward(finding: Finding, sides: Sides) -> FaultStart | None:
     site = next((site for site in wrong if site.side == "output"), None)
     if site is None:
         return None
-    position = list(sides.own.values).index(site)
+    position = list(sides.reference.values).index(site)
     detail = f"The first module whose output differs is {_quoted(site.module)}{_when(site, sides)}."
     inputs = [s for s in wrong if s[:3] == ("input", site.module, site.call)]
     if any(s.side == "input" and not s.module for s in wrong):
@@ -101,11 +101,11 @@ def _in_forward(finding: Finding, sides: Sides) -> FaultStart | None:
     elif inputs:
         detail += (
             " Its input differs already, so look at the code that calls it, in "
-            f"{_quoted(_caller(site, sides.own))}."
+            f"{_quoted(_caller(site, sides.reference))}."
         )
     elif not sides.is_off(site, False, sides.values[site].as_sum):
         detail += " The ranks hold parts of a sum, which add up to the right output."
-    before = [s for s in list(sides.own.values)[:position] if s.side == "output"]
+    before = [s for s in list(sides.reference.values)[:position] if s.side == "output"]
     skipped = [s.module for s in before if s not in sides.values and not sides.only_passes_on(s)]
     if skipped:
         detail += f" Before it, {_listed(dict.fromkeys(skipped))} could not be compared."
@@ -119,7 +119,9 @@ def _after_forward(findings: Sequence[Finding], sides: Sides) -> FaultStart:
     if findings[0].stage == "loss":
         return _in_loss(findings[0], sides, "the loss function and at how losses are combined")
     for trace in sides.ranks.values():
-        names = [n for n in trace.recomputed_otherwise if n not in sides.own.recomputed_otherwise]
+        names = [
+            n for n in trace.recomputed_otherwise if n not in sides.reference.recomputed_otherwise
+        ]
         if names:
             detail = (
                 f"When a checkpoint runs {_quoted(names[0])} again in backward, its output is "
@@ -191,7 +193,7 @@ def _uneven_weights(sides: Sides) -> Pattern | None:
 def _in_backward(findings: Sequence[Finding], sides: Sides) -> FaultStart:
     wrong_params = {finding.name for finding in findings}
     wrong = sides.wrong_grads(wrong_params)
-    for position, item in enumerate(_backward_order(sides.own)):
+    for position, item in enumerate(_backward_order(sides.reference)):
         if isinstance(item, str) and item in wrong_params:
             origin = _with_scale(_at_param(item), findings[0], sides)
             return FaultStart((_Where.BACKWARD, position), origin, is_at_param=True)
@@ -240,7 +242,7 @@ def _at_site(finding: Finding, site: Site, sides: Sides) -> FaultStart:
     else:
         detail = (
             f"In backward order, the first wrong gradient is at the output of {module}{when}, so "
-            f"look at the code that uses it, in {_quoted(_caller(site, sides.own))}."
+            f"look at the code that uses it, in {_quoted(_caller(site, sides.reference))}."
         )
     if not sides.is_off(site, True, sides.grads[site].as_sum):
         detail += " The ranks hold parts of a sum, which add up to the right gradient."
@@ -295,7 +297,7 @@ def _caller(site: Site, reference: Trace) -> str:
 
 def _when(site: Site, sides: Sides) -> str:
     """Which tensor, call and micro-batch the site is, in brackets. Empty if there is only one."""
-    calls = sides.own.calls[site.module]
+    calls = sides.reference.calls[site.module]
     words = []
     per_forward = max(calls // sides.micro_batches, 1)
     is_matched = all(trace.calls[site.module] in (0, calls) for trace in sides.ranks.values())

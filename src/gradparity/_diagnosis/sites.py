@@ -30,7 +30,7 @@ _ALL_CALLS = 1 << 30  # so many that `join_last_calls` leaves none out
 class Sides:
     """One pass of the reference, and the ranks that together should have made the same."""
 
-    own: Trace
+    reference: Trace
     """The reference's trace."""
     ranks: Mapping[int, Trace]
     perturbed: Callable[[], Iterable[Trace]]
@@ -56,7 +56,7 @@ class Sides:
         """
         if not self.is_cut:
             return 1.0
-        for site in reversed(self.own.values):
+        for site in reversed(self.reference.values):
             pair = self.pair(site, True)
             if pair is None:
                 continue
@@ -76,8 +76,8 @@ class Sides:
 
     @cached_property
     def consumers(self) -> dict[Site, list[Site]]:
-        found: dict[Site, list[Site]] = {site: [] for site in self.own.values}
-        for site, sources in self.own.sources.items():
+        found: dict[Site, list[Site]] = {site: [] for site in self.reference.values}
+        for site, sources in self.reference.sources.items():
             for source in sources:
                 found[source].append(site)
         return found
@@ -100,7 +100,7 @@ class Sides:
     def wrong_values(self, all_doubtful: bool) -> list[Site]:
         """The sites with a wrong value, in the order of forward. See [Note: Doubtful sites]."""
         spreads: dict[Site, bool] = {}
-        for site in reversed(self.own.values):
+        for site in reversed(self.reference.values):
             later = [spreads.get(consumer, True) for consumer in self.consumers[site]]
             if site not in self.values:
                 spreads[site] = any(later) or not later
@@ -112,32 +112,32 @@ class Sides:
     def wrong_grads(self, wrong_params: Set[str]) -> set[Site]:
         """The sites whose gradient is wrong, and reaches one of `wrong_params`."""
         spreads: dict[Site, bool] = {}
-        for site in self.own.values:
-            params = set(self.own.params[site])
+        for site in self.reference.values:
+            params = set(self.reference.params[site])
             # A wrong gradient here would have spoilt those of the parameters just before it.
             reaches = bool(params & wrong_params) or (
-                not (self.is_cut and params) and any(map(spreads.get, self.own.sources[site]))
+                not (self.is_cut and params) and any(map(spreads.get, self.reference.sources[site]))
             )
             spreads[site] = reaches and (site not in self.grads or self.is_off(site, True))
         return {site for site in self.grads if spreads[site]}
 
     def unseen_outputs(self) -> list[str]:
         """The modules with an output that was not shown to be right."""
-        sites = (site for site in self.own.values if site.side == "output")
+        sites = (site for site in self.reference.values if site.side == "output")
         return list(dict.fromkeys(s.module for s in sites if not self._is_shown_right(s)))
 
     def only_passes_on(self, site: Site) -> bool:
         """Whether no rank has this container's output, and it is just that of its last child."""
-        values = self.own.values
-        sources = self.own.sources[site]
+        values = self.reference.values
+        sources = self.reference.sources[site]
         is_made = any(self._has_all_of(trace, site) for trace in self.ranks.values())
         return not is_made and any(values[s] is values[site] for s in sources)
 
     def pair(self, site: Site, is_grad: bool) -> tuple[Parts, Tensor] | None:
         """The ranks' parts and the reference's tensor at a site, if both sides have it."""
-        count = self.own.calls[site.module]
+        count = self.reference.calls[site.module]
         ranks = {r: trace for r, trace in self.ranks.items() if self._has_all_of(trace, site)}
-        expected = _tensor(self.own, site, is_grad)
+        expected = _tensor(self.reference, site, is_grad)
         if expected is None or not ranks:
             return None
         if any(trace.calls[site.module] != count for trace in ranks.values()):
@@ -149,7 +149,7 @@ class Sides:
         self, ranks: Mapping[int, Trace], site: Site, is_grad: bool, like: Tensor
     ) -> tuple[Parts, Tensor] | None:
         """Joins each side's tensors of all micro-batches, where the ranks make other calls."""
-        count = self.own.calls[site.module]
+        count = self.reference.calls[site.module]
         per_forward = max(count // self.micro_batches, 1)
         first = site.call % per_forward
         fewest = min(trace.calls[site.module] for trace in ranks.values())
@@ -161,7 +161,7 @@ class Sides:
             return None
         expected_calls = []
         for call in range(first, count, per_forward):
-            tensor = _tensor(self.own, site._replace(call=call), is_grad)
+            tensor = _tensor(self.reference, site._replace(call=call), is_grad)
             if tensor is not None:
                 expected_calls.append(tensor)
         some_part = next(iter(rank_calls[-1].values()))
@@ -191,8 +191,8 @@ class Sides:
 
         The order of the calls may differ, as in a loop over a set.
         """
-        count = self.own.calls[module]
-        expected = _tensor(self.own, Site("input", module, call, 0), False)
+        count = self.reference.calls[module]
+        expected = _tensor(self.reference, Site("input", module, call, 0), False)
         if count == 1 or trace.calls[module] != count or expected is None:
             return call
         for other in (call, *range(count)):
@@ -216,7 +216,7 @@ class Sides:
     def _ends(self) -> dict[tuple[str, str], str]:
         """For each container, the first module that it calls and the last."""
         ends: dict[tuple[str, str], str] = {}
-        for first, second in pairwise(self.own.values):
+        for first, second in pairwise(self.reference.values):
             if first.side == second.side and first.module != second.module:
                 outer, inner = (first, second) if first.side == "input" else (second, first)
                 if is_within(inner.module, outer.module):
@@ -225,7 +225,7 @@ class Sides:
 
     def _matches(self, is_grad: bool, factor: float) -> dict[Site, Match]:
         matches = {}
-        for site in self.own.values:
+        for site in self.reference.values:
             pair = self.pair(site, is_grad)
             if pair is None:
                 continue
@@ -240,19 +240,21 @@ class Sides:
 
     def _is_doubtful(self, site: Site) -> bool:
         counts = {trace.calls[site.module] for trace in self.ranks.values()} - {0}
-        is_alike = self.values[site].form == "whole" and counts == {self.own.calls[site.module]}
+        is_alike = self.values[site].form == "whole" and counts == {
+            self.reference.calls[site.module]
+        }
         return site.side == "input" or not is_alike or self.layout.axes.get("ep", 1) > 1
 
     def _is_shown_right(self, site: Site) -> bool:
         if (found := self.values.get(site)) is None:
-            data = self.own.values[site].data
+            data = self.reference.values[site].data
             return self.only_passes_on(site) or data is None or not data.numel()
         return not self.is_off(site, False, min(found.error, found.as_sum))
 
     def _measure_noise(self, moved: Trace) -> None:
-        for site in self.own.values:
+        for site in self.reference.values:
             for is_grad in (False, True):
-                clean = _tensor(self.own, site, is_grad)
+                clean = _tensor(self.reference, site, is_grad)
                 other = _tensor(moved, site, is_grad)
                 if clean is None or not clean.numel():
                     continue
