@@ -20,6 +20,7 @@ _MAPPED_BYTES = 1 << 20
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Held = tuple[int, Shard]
+"""A rank and its shard."""
 
 
 @dataclass(frozen=True)
@@ -73,8 +74,11 @@ class Gathered(Mapping[str, FullTensor]):
         self._model_rank = model_rank
         self._cache: dict[str, FullTensor] = {}
         self._held: dict[str, dict[str, list[Held]]] = {}
+        """By first name, and then by the name that the ranks use. Tied weights have several."""
         first = first_names or {}
-        given = {first.get(n, n) for ps in by_rank.values() for n in ps if not ps[n].is_fallback}
+        given: set[str] = set()
+        for shards in by_rank.values():
+            given.update(first.get(name, name) for name in shards if not shards[name].is_fallback)
         for rank, shards in by_rank.items():
             for alias, shard in shards.items():
                 name = first.get(alias, alias)
@@ -99,12 +103,13 @@ class Gathered(Mapping[str, FullTensor]):
         return len(self._held)
 
     def seen_from(self, model_rank: int) -> "Gathered":
+        """The same tensors, with the replicas of the ranks at this position first."""
         if model_rank == self._model_rank:
             return self
         return Gathered(self.by_rank, self._layout, self._first_names, model_rank, self._device)
 
     def shards(self, name: str) -> list[Held]:
-        """Without joining them."""
+        """Every rank's shards of one tensor, which are not joined for this."""
         return [held for group in self._held.get(name, {}).values() for held in group]
 
     def tensors(self) -> Mapping[str, Tensor]:
@@ -116,6 +121,8 @@ class Gathered(Mapping[str, FullTensor]):
 
 
 class FirstReplicas(Mapping[str, Tensor]):
+    """The first replica of each of these tensors, joined only when it is read."""
+
     def __init__(self, gathered: Gathered, names: Sequence[str]) -> None:
         self._gathered = gathered
         self._names = dict.fromkeys(names)
@@ -135,12 +142,15 @@ class FirstReplicas(Mapping[str, Tensor]):
         return len(self._names)
 
     def shards(self, name: str) -> list[Shard]:
+        """The shards that the first replica was joined from."""
         ranks = self._gathered[name].replicas[0].ranks
         return [shard for rank, shard in self._gathered.shards(name) if rank in ranks]
 
 
 @dataclass
 class _Version:
+    """One value that ranks hold for one place of a tensor, and those ranks."""
+
     shard: Shard
     ranks: list[int]
 
@@ -151,13 +161,17 @@ def assemble(
     model_rank: int,
     device: torch.device | None = None,
 ) -> FullTensor:
-    """Each group tiles the tensor once or more. Weights tied across stages give several groups."""
+    """Joins one tensor's shards, once for each replica that differs.
+
+    Each group covers the tensor once or more. Weights tied across stages give several groups.
+    """
 
     def is_foreign(ranks: Iterable[int]) -> bool:
         return model_rank > 0 and all(layout.model_rank(rank) != model_rank for rank in ranks)
 
     if len(groups) == 1 and (whole := _one_whole_tensor(groups[0])) is not None:
-        return FullTensor((Replica(whole, tuple(sorted(dict(groups[0])))),), tuple(groups[0]))
+        ranks = tuple(sorted({rank for rank, _ in groups[0]}))
+        return FullTensor((Replica(whole, ranks),), tuple(groups[0]))
     groups = [_with_fitting_boxes(group) for group in groups]
     shards = tuple(held for group in groups for held in group)
     if problem := _misfit(shards):
@@ -165,6 +179,7 @@ def assemble(
     example = next((shard.data for _, shard in shards if shard.data is not None), None)
     if example is None:
         return FullTensor((), shards)
+    shape = shards[0][1].shape
     replicas: list[Replica] = []
     unequal: set[int] = set()
     tilings = [tiling for group in groups for tiling in _tilings(group, layout)]
@@ -172,23 +187,37 @@ def assemble(
         places = _versions_by_place(tiling)
         for versions in places:
             versions.sort(key=lambda version: is_foreign(version.ranks))
-        unequal.update(rank for versions in places for rank in _unequal(versions, layout))
+            unequal.update(_unequal(versions, layout))
         for index in range(max(map(len, places), default=1)):
-            chosen = [versions[index if index < len(versions) else 0] for versions in places]
-            ranks = {r for versions in places for v in versions[index:][:1] for r in v.ranks}
-            parts = [version.shard for version in chosen]
-            shape = shards[0][1].shape
-            is_large = math.prod(shape) > _CACHED_ELEMENTS
-            tensor = _join(parts, shape, example, device if is_large else None)
-            unjoined = Content(tensor.dtype, shape, partial(_pieces, parts, shape, example))
-            _add_replica(
-                replicas, Replica(tensor, tuple(sorted(ranks)), unjoined if is_large else None)
-            )
+            _add_replica(replicas, _replica(places, index, shape, example, device))
     return FullTensor(tuple(replicas), shards, tuple(sorted(unequal)))
 
 
+def _replica(
+    places: Sequence[Sequence[_Version]],
+    index: int,
+    shape: tuple[int, ...],
+    example: Tensor,
+    device: torch.device | None,
+) -> Replica:
+    """Joins version `index` of each place. A place with fewer versions gives its first."""
+    parts = []
+    ranks: set[int] = set()
+    for versions in places:
+        if index < len(versions):
+            parts.append(versions[index].shard)
+            ranks.update(versions[index].ranks)
+        else:
+            parts.append(versions[0].shard)
+    if math.prod(shape) <= _CACHED_ELEMENTS:
+        return Replica(_join(parts, shape, example, None), tuple(sorted(ranks)))
+    tensor = _join(parts, shape, example, device)
+    unjoined = Content(tensor.dtype, shape, partial(_pieces, parts, shape, example))
+    return Replica(tensor, tuple(sorted(ranks)), unjoined)
+
+
 def _one_whole_tensor(group: Sequence[Held]) -> Tensor | None:
-    """The usual case under DDP, where the ranks' equal tensors arrive as one."""
+    """The tensor, if all ranks hold the same object. Under DDP, equal tensors arrive as one."""
     data = group[0][1].data
     if data is None or data.is_meta:
         return None
@@ -201,6 +230,7 @@ def _one_whole_tensor(group: Sequence[Held]) -> Tensor | None:
 
 
 def _with_fitting_boxes(group: Sequence[Held]) -> Sequence[Held]:
+    """Switches to `Shard.other_box` if the shards' sizes do not fit their `box`."""
     if not any(shard.other_box for _, shard in group) or not _misfit(group):
         return group
     return [(rank, replace(shard, box=shard.other_box or shard.box)) for rank, shard in group]
@@ -215,6 +245,7 @@ def _add_replica(replicas: list[Replica], new: Replica) -> None:
 
 
 def _misfit(shards: Sequence[Held]) -> str:
+    """Why these shards cannot be joined, or "" if they can."""
     shape = shards[0][1].shape
     for rank, shard in shards:
         if shard.shape != shape:
@@ -230,8 +261,11 @@ def _misfit(shards: Sequence[Held]) -> str:
 
 
 def _tilings(group: Sequence[Held], layout: Layout) -> list[Sequence[Held]]:
-    """Stages that shard one tensor in different ways must not overwrite each other's shards."""
-    sizes = {(p.box, p.span): size_of(p) for _, p in group}
+    """Splits a group whose shards overlap, by stage or else by rank.
+
+    Stages that shard one tensor in different ways must not overwrite each other's shards.
+    """
+    sizes = {(shard.box, shard.span): size_of(shard) for _, shard in group}
     if sum(sizes.values()) <= math.prod(group[0][1].shape):
         return [group]
     stages = sorted({layout.model_rank(rank) for rank, _ in group})
@@ -243,31 +277,36 @@ def _tilings(group: Sequence[Held], layout: Layout) -> list[Sequence[Held]]:
 def _versions_by_place(group: Sequence[Held]) -> list[list[_Version]]:
     places: dict[Any, list[_Version]] = {}
     for rank, shard in group:
-        if size_of(shard):
-            versions = places.setdefault((shard.box, shard.span, shard.term), [])
-            same = next((v for v in versions if _same_values(v.shard.data, shard.data)), None)
-            if same is None:
-                versions.append(same := _Version(shard, []))
-            same.ranks.append(rank)
+        if not size_of(shard):
+            continue
+        versions = places.setdefault((shard.box, shard.span, shard.term), [])
+        for version in versions:
+            if _same_values(version.shard.data, shard.data):
+                version.ranks.append(rank)
+                break
+        else:
+            versions.append(_Version(shard, [rank]))
     return list(places.values())
 
 
 def _same_values(left: Tensor | None, right: Tensor | None) -> bool:
+    """An absent gradient counts as zero."""
     if left is None or right is None:
         return all(side is None or not side.any() for side in (left, right))
     return same_bits(left, right)
 
 
 def _unequal(versions: Sequence[_Version], layout: Layout) -> list[int]:
+    """The ranks that hold another version than some rank at their own model position."""
     if len(versions) == 1:
         return []
     positions = [{layout.model_rank(rank) for rank in version.ranks} for version in versions]
-    return [
-        rank
-        for version in versions
-        for rank in version.ranks
-        if sum(layout.model_rank(rank) in held for held in positions) > 1
-    ]
+    unequal = []
+    for version in versions:
+        for rank in version.ranks:
+            if sum(layout.model_rank(rank) in held for held in positions) > 1:
+                unequal.append(rank)
+    return unequal
 
 
 def _join(
@@ -278,9 +317,8 @@ def _join(
         return example.new_zeros(shape) if data is None else data.reshape(shape)
     full = _zeros(shape, example.dtype, device or example.device)
     if pieces := _in_order(shards, shape, example.dtype):
-        for place, piece in zip(
-            full.view(-1).split([p.numel() for p in pieces]), pieces, strict=True
-        ):
+        places = full.view(-1).split([piece.numel() for piece in pieces])
+        for place, piece in zip(places, pieces, strict=True):
             place.view(piece.shape).copy_(piece)
         return full
     is_sum = any(shard.terms > 1 for shard in shards)
@@ -296,14 +334,14 @@ def _pieces(shards: Sequence[Shard], shape: tuple[int, ...], example: Tensor) ->
 
 
 def _in_order(shards: Sequence[Shard], shape: tuple[int, ...], dtype: torch.dtype) -> list[Tensor]:
-    """The shards' values, if laid end to end they are the tensor, as FSDP's are. Otherwise none."""
+    """The shards' values, if laid end to end they are the tensor, as FSDP's are. Else `[]`."""
     by_start: dict[int, Tensor] = {}
     for shard in shards:
         if shard.data is None or shard.data.dtype != dtype or shard.terms > 1 or shard.order:
             return []
         if shard.box is None:
             by_start[shard.span[0] if shard.span else 0] = shard.data
-        elif (
+        elif (  # one run of whole rows
             not shard.span
             and len(shard.box[0]) == 1
             and shard.box[1:] == tuple(((0, n),) for n in shape[1:])
@@ -318,7 +356,7 @@ def _in_order(shards: Sequence[Shard], shape: tuple[int, ...], dtype: torch.dtyp
 
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Large ones bypass the heap, which would keep the room of each long after it is freed."""
+    """Maps large ones outside the heap, which would keep the memory long after it is freed."""
     size = math.prod(shape) * dtype.itemsize
     if size < _MAPPED_BYTES or device.type != "cpu":
         return torch.zeros(shape, dtype=dtype, device=device)

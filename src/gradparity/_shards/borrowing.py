@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,16 @@ from gradparity._shards.plain import generator_states, load_generator_states
 _STAYS_ON_GPU = 1 << 16
 
 
+class _Borrowed(NamedTuple):
+    """A parameter or a buffer, and all that is put back besides its values."""
+
+    tensor: Tensor
+    data: Tensor
+    grad: Tensor | None
+    requires_grad: bool
+    attributes: dict[str, Any]
+
+
 @contextmanager
 def borrowing(model: nn.Module, device: torch.device | None) -> Iterator[None]:
     """Lets the block move, wrap and train `model` on `device`, and puts it back afterwards.
@@ -25,17 +35,20 @@ def borrowing(model: nn.Module, device: torch.device | None) -> Iterator[None]:
     A builder may hand out modules or tensors that the caller holds too, such as a backbone that
     was loaded once, and nothing tells those from fresh ones.
     """
-    modules = [(m, type(m), _with_own_containers(vars(m))) for m in model.modules()]
+    modules = [(m, type(m), _with_copied_containers(vars(m))) for m in model.modules()]
     generators = generator_states(model, Names())
-    tensors: list[tuple[Tensor, Tensor, Any]] = []
+    tensors: list[_Borrowed] = []
     saved: dict[int, Tensor] = {}
     for tensor in (*model.parameters(), *model.buffers()):
         if compat.is_plain(tensor) and not tensor.is_meta:
             # What moves to the device leaves its old memory as it is.
             if device in (None, tensor.device):
                 saved[len(tensors)] = tensor.detach().clone()
-            traits = tensor.grad, tensor.requires_grad, dict(vars(tensor))
-            tensors.append((tensor, tensor.data, traits))
+            tensors.append(
+                _Borrowed(
+                    tensor, tensor.data, tensor.grad, tensor.requires_grad, dict(vars(tensor))
+                )
+            )
             tensor.grad = None
     wait_for_move = _move_to_host(saved)
     try:
@@ -48,21 +61,22 @@ def borrowing(model: nn.Module, device: torch.device | None) -> Iterator[None]:
             vars(module).clear()
             vars(module).update(attributes)
         load_generator_states(model, Names(), generators)
-        for index, (tensor, data, (grad, requires_grad, attributes)) in enumerate(tensors):
+        for index, (tensor, data, grad, requires_grad, attributes) in enumerate(tensors):
             tensor.grad = None
             tensor.data = data
             if index in saved:
                 values = saved.pop(index).to(data.device)
                 if data.is_sparse or not same_bits(data, values):
                     data.copy_(values)
-            tensor.requires_grad_(requires_grad).grad = grad
+            tensor.requires_grad_(requires_grad)
+            tensor.grad = grad
             vars(tensor).clear()
             vars(tensor).update(attributes)
 
 
 def _move_to_host(saved: dict[int, Tensor]) -> Callable[[], None]:
     """Frees the GPU of these copies while the ranks start. Returns a way to wait for that."""
-    large = [index for index, own in saved.items() if own.is_cuda and own.numel() > _STAYS_ON_GPU]
+    large = [i for i, values in saved.items() if values.is_cuda and values.numel() > _STAYS_ON_GPU]
     if not large:
         return lambda: None
     torch.cuda.synchronize(saved[large[0]].device)
@@ -77,6 +91,6 @@ def _move_to_host(saved: dict[int, Tensor]) -> Callable[[], None]:
     return thread.join
 
 
-def _with_own_containers(attributes: Mapping[str, Any]) -> dict[str, Any]:
+def _with_copied_containers(attributes: Mapping[str, Any]) -> dict[str, Any]:
     kinds = (list, dict, set, deque)
     return {name: copy.copy(v) if isinstance(v, kinds) else v for name, v in attributes.items()}

@@ -5,13 +5,15 @@ element always changes the checksum, and several cancel only if they do so along
 """
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from gradparity._shards.assemble import INTEGERS
 
-# Odd, or to negate every element would flip an even number of signs in each row.
+# Odd. Otherwise negating every element would flip an even number of sign bits in each row, which
+# cancel in its sum.
 _WIDTH = 2047
 _WORDS_AT_ONCE = 1 << 18
 # Odd, so that multiplying by them loses no bit.
@@ -21,7 +23,7 @@ _MIXERS = (0x2545F4914F6CDD1D, 0x5851F42D4C957F2D, 0x14057B7EF767814F)
 def checksum(tensors: Iterable[Tensor]) -> int:
     totals = []
     position = 0
-    for words in _in_batches(part for tensor in tensors for part in _sums(tensor)):
+    for words in _in_batches(chain.from_iterable(map(_sums, tensors))):
         places = torch.arange(position, position + len(words), device=words.device)
         position += len(words)
         mixed = places.mul_(_MIXERS[0]).add_(words)
@@ -33,6 +35,7 @@ def checksum(tensors: Iterable[Tensor]) -> int:
 
 
 def _sums(tensor: Tensor) -> Iterator[Tensor]:
+    """The sums of a tensor's rows and columns, and then the words that fill no whole row."""
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
     if not tensor.is_contiguous():  # In the order of memory, channels_last needs no copy.

@@ -17,7 +17,7 @@ from gradparity._compat import is_instance
 
 # The attributes under which compile, FSDP1 and activation checkpointing keep what they wrap.
 WRAPPER_SEGMENTS = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
-
+FLAT_PARAM = "_flat_param"
 
 _WRAPPERS = (
     ("DDP", "torch.nn.parallel", "DistributedDataParallel"),
@@ -29,6 +29,7 @@ _WRAPPERS = (
 
 
 def is_wrapper_edge(parent: nn.Module, child: str) -> bool:
+    """Whether `parent` is a wrapper that keeps the module it wraps under this name."""
     is_ddp = isinstance(parent, DistributedDataParallel)
     return child in WRAPPER_SEGMENTS or (is_ddp and child == "module")
 
@@ -39,7 +40,7 @@ def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
 
 
 def own_parameters(module: nn.Module) -> dict[str, nn.Parameter]:
-    """Unlike `named_parameters`, is overridden by no wrapper."""
+    """Those that are registered on the module itself. Wrappers override `named_parameters`."""
     return {name: value for name, value in module._parameters.items() if value is not None}
 
 
@@ -65,11 +66,14 @@ def broadcast_buffers(model: nn.Module) -> dict[int, int]:
     """By id, the buffers that DDP overwrites before a forward, and the rank that they come from."""
     sources = {}
     for module in model.modules():
-        ddp = module if isinstance(module, DistributedDataParallel) else _replicate_ddp(module)
+        ddp = _ddp_of(module)
         if ddp is None:
             continue
-        renamed = hasattr(ddp, "forward_sync_buffers")  # in torch 2.13
-        if ddp.forward_sync_buffers if renamed else ddp.broadcast_buffers:
+        if hasattr(ddp, "forward_sync_buffers"):  # its name in torch 2.13
+            broadcasts = ddp.forward_sync_buffers
+        else:
+            broadcasts = ddp.broadcast_buffers
+        if broadcasts:
             source = torch.distributed.get_global_rank(ddp.process_group, 0)
             for name, buffer in ddp.module.named_buffers():
                 if name not in ddp.parameters_to_ignore:
@@ -88,7 +92,7 @@ def is_fsdp_unit(module: nn.Module) -> bool:
 
 
 def is_fsdp2_module(module: nn.Module) -> bool:
-    """Unlike the other wrappers, it is the user's own module with a class that was swapped."""
+    """Unlike the other wrappers, FSDP2 keeps the user's module and swaps its class."""
     return is_instance(module, "torch.distributed.fsdp", "FSDPModule")
 
 
@@ -99,7 +103,7 @@ def is_view(tensor: Tensor) -> bool:
 def input_dtype(module: nn.Module, is_root: bool) -> torch.dtype | None:
     """The dtype to which FSDP casts the floating inputs of this unit, if it does."""
     unit: Any = module
-    if is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
+    if is_fsdp2_module(module):
         policy = unit._get_fsdp_state()._mp_policy
         casts = policy.cast_forward_inputs
     else:
@@ -108,12 +112,14 @@ def input_dtype(module: nn.Module, is_root: bool) -> torch.dtype | None:
     return policy.param_dtype if casts else None
 
 
-def _replicate_ddp(module: nn.Module) -> Any:
-    """The DDP inside the older `replicate`, which exists from the first forward on."""
+def _ddp_of(module: nn.Module) -> Any:
+    """The module if it is a DDP, or the DDP that the older `replicate` has made for it."""
+    if isinstance(module, DistributedDataParallel):
+        return module
     if not is_instance(module, "torch.distributed._composable.replicate", "DDP"):
         return None
     replicate = sys.modules["torch.distributed._composable.replicate"].replicate
-    return getattr(replicate.state(module), "_ddp", None)
+    return getattr(replicate.state(module), "_ddp", None)  # from the first forward on
 
 
 @dataclass(frozen=True)
@@ -121,56 +127,59 @@ class Wrapper:
     """What a wrapper for data parallel does with one parameter."""
 
     param: Tensor
-    """The one that trains."""
+    """The parameter that the optimizer steps."""
     groups: tuple[Any, ...]
     """The process groups over which it is replicated or sharded."""
     flat_cut: Any = None
-    """The one that FSDP1 shards it over, which no placement shows."""
+    """The group that FSDP1 shards it over, which no placement shows."""
     is_ignored: bool = False
 
 
 def data_parallel_groups(model: nn.Module) -> dict[int, Wrapper]:
-    """By the id of each parameter. The innermost wrapper counts."""
+    """The `Wrapper` of each parameter, by the parameter's id. The innermost wrapper counts."""
     found: dict[int, Wrapper] = {}
     for module in model.modules():
-        unit: Any = module
-        ddp = module if isinstance(module, DistributedDataParallel) else _replicate_ddp(module)
+        ddp = _ddp_of(module)
         if ddp is not None:
             groups = (ddp.process_group,)
             for param in module.parameters():
                 found[id(param)] = Wrapper(param, groups, is_ignored=True)
             found |= {id(param): Wrapper(param, groups) for param in ddp._module_parameters}
         elif is_fsdp2_module(module):
-            found |= _of_fsdp2(unit._get_fsdp_state())
+            found |= _of_fsdp2(module)
         elif is_fsdp_unit(module):
-            is_cut = unit._handle is not None and unit._handle.uses_sharded_strategy
-            others = getattr(unit, "_inter_node_pg", None)
-            groups = (unit.process_group, *filter(None, [others]))
-            for entry in flat_entries(module):
-                cut = unit.process_group if is_cut else None
-                found[id(entry.trained)] = Wrapper(entry.trained, groups, cut)
+            found |= _of_fsdp1(module)
     return found
 
 
-def _of_fsdp2(state: Any) -> dict[int, Wrapper]:
-    found = {}
+def _of_fsdp1(unit: Any) -> dict[int, Wrapper]:
+    groups = [unit.process_group]
+    if replicas := getattr(unit, "_inter_node_pg", None):
+        groups.append(replicas)
+    is_cut = unit._handle is not None and unit._handle.uses_sharded_strategy
+    cut = unit.process_group if is_cut else None
+    trained = [entry.trained for entry in flat_entries(unit)]
+    return {id(param): Wrapper(param, tuple(groups), cut) for param in trained}
+
+
+def _of_fsdp2(unit: Any) -> dict[int, Wrapper]:
+    state = unit._get_fsdp_state()
     # torch 2.11 has one group of parameters for a unit.
-    units = vars(state).get("_fsdp_param_groups") or filter(None, [state._fsdp_param_group])
-    for param in (param for unit in units for param in unit.fsdp_params):
-        kinds = ("replicate_process_group", "shard_process_group")
-        groups = tuple(filter(None, (getattr(param.mesh_info, kind, None) for kind in kinds)))
-        wrapper = Wrapper(param.sharded_param, groups)
-        found[id(param.sharded_param)] = wrapper
-        if (gathered := getattr(param, "_unsharded_param", None)) is not None:
-            found[id(gathered)] = wrapper
+    param_groups = vars(state).get("_fsdp_param_groups") or filter(None, [state._fsdp_param_group])
+    kinds = ("replicate_process_group", "shard_process_group")
+    found = {}
+    for param_group in param_groups:
+        for param in param_group.fsdp_params:
+            groups = tuple(filter(None, (getattr(param.mesh_info, kind, None) for kind in kinds)))
+            wrapper = Wrapper(param.sharded_param, groups)
+            found[id(param.sharded_param)] = wrapper
+            if (gathered := getattr(param, "_unsharded_param", None)) is not None:
+                found[id(gathered)] = wrapper
     return found
 
 
 def root_mesh(mesh: Any) -> Any:
     return mesh._get_root_mesh()
-
-
-FLAT_PARAM = "_flat_param"
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -198,6 +207,7 @@ def is_linear(partial: Any) -> bool:
 
 
 def is_plain(tensor: Tensor) -> bool:
+    """Whether it is of no subclass, apart from a DTensor around it."""
     local = tensor._local_tensor if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
     return type(local) in (Tensor, nn.Parameter)
 
@@ -239,7 +249,7 @@ def _is_wrapper(tensor: Tensor) -> bool:
 
 
 def inner_tensors(tensor: Any) -> dict[str, Any]:
-    """By attribute. A subclass that torch.compile cannot trace does not list them itself."""
+    """The tensors inside a subclass, by attribute. Only a traceable one lists them itself."""
     if hasattr(tensor, "__tensor_flatten__"):
         names = tensor.__tensor_flatten__()[0]
     else:
@@ -257,7 +267,8 @@ def _computed_values(tensor: Any) -> Tensor:
         lambda: torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor),
     ):
         with suppress(Exception), torch.no_grad():
-            if type(values := read()) is Tensor and values.shape == tensor.shape:
+            values = read()
+            if type(values) is Tensor and values.shape == tensor.shape:
                 return values.to(tensor.dtype) if tensor.is_floating_point() else values
     raise Unreadable(
         f"Cannot read the values of a {type(tensor).__name__}: neither dequantize() nor copy_ "
@@ -272,11 +283,12 @@ def _wrapped_values(tensor: Any) -> Tensor | None:
     alike = [t for t in inner if t.shape == tensor.shape and t.dtype == tensor.dtype]
     if not alike:
         return None
-    # The others may be a cache, or part of the value, as a scale is. Its own view tells which.
+    # Any other inner tensor may be a cache, or a part of the value, as a scale is. If the values
+    # are merely wrapped, a view of the subclass shares their memory.
     try:
         with torch.no_grad():
             view = tensor.unsqueeze(0)
-    except Exception:
+    except Exception:  # a subclass may raise anything for an operation that it lacks
         view = None
     if type(view) is Tensor:
         return next((t for t in alike if not _is_wrapper(t) and _same_memory(t, view)), None)
@@ -305,7 +317,7 @@ def memory_of(tensor: Any) -> list[Tensor]:
 
 
 def cloned(tensor: Any) -> Any:
-    """Also for a subclass that has no `clone`."""
+    """A detached copy, also of a subclass that has no `clone`."""
     if not hasattr(tensor, "__tensor_flatten__"):
         return tensor.detach().clone()
     names, context = tensor.__tensor_flatten__()
@@ -315,7 +327,7 @@ def cloned(tensor: Any) -> Any:
 
 
 def in_dtype(data: Tensor, dtype: torch.dtype) -> Tensor:
-    """A subclass that would not outlast the cast, as NF4, keeps its own dtype."""
+    """Casts `data`, unless the cast would lose its subclass, as it does with NF4."""
     result = data.to(dtype)
     return result if type(result) is type(data) else data
 
@@ -333,6 +345,7 @@ class FlatEntry:
     """One original parameter inside an FSDP1 flat parameter, as far as this rank holds it."""
 
     places: tuple[tuple[nn.Module, str], ...]
+    """Each module that has it, with its name there."""
     shape: tuple[int, ...]
     spec: Any
     span: tuple[int, int]
@@ -349,7 +362,9 @@ def flat_entries(module: nn.Module) -> Iterator[FlatEntry]:
     if not is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
         return
     handle: Any = module._handle
-    for index in range(len(handle.flat_param._param_infos) if handle else 0):
+    if not handle:
+        return
+    for index in range(len(handle.flat_param._param_infos)):
         yield _flat_entry(handle, index)
 
 
@@ -359,7 +374,8 @@ def _flat_entry(handle: Any, index: int) -> FlatEntry:
     shard = flat._shard_param_infos[index]
     count = shard.numel_in_shard or 0
     start = shard.intra_param_start_idx or 0
-    local = slice(shard.offset_in_shard or 0, (shard.offset_in_shard or 0) + count)
+    offset = shard.offset_in_shard or 0
+    local = slice(offset, offset + count)
     # FSDP1 flattens in the order of memory, which for channels_last is not that of the indices.
     strides = flat._strides[index]
     order = None

@@ -6,7 +6,6 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -24,11 +23,15 @@ class Content(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     pieces: Callable[[], Sequence[Tensor]]
-    """One after the other, they have its elements in order."""
+    """Gives tensors that, laid end to end, have its elements in order."""
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Content":
         return cls(tensor.dtype, tuple(tensor.shape), lambda: [tensor])
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 def digest(*tensors: Tensor) -> str:
@@ -37,7 +40,7 @@ def digest(*tensors: Tensor) -> str:
 
 
 def row_digests(tensor: Tensor) -> list[bytes]:
-    """One for each entry along the first dimension."""
+    """A digest of each entry along the first dimension."""
     data = memoryview(bytes_of(tensor.cpu().contiguous())).cast("B")
     size = len(data) // len(tensor)
     return [hashlib.sha256(data[at : at + size]).digest() for at in range(0, len(data), size)]
@@ -49,7 +52,7 @@ def start_digests(tensors: Sequence[Sequence[Content]]) -> list[str | Future[str
     Large ones are left to threads, which end when they are done. Until then their tensors must
     not change, and none may still be in the making on the GPU.
     """
-    sizes = [sum(math.prod(c.shape) * c.dtype.itemsize for c in own) for own in tensors]
+    sizes = [sum(content.nbytes for content in replicas) for replicas in tensors]
     large = [index for index, size in enumerate(sizes) if size >= _WORTH_A_THREAD]
     started = {}
     if large:
@@ -58,7 +61,13 @@ def start_digests(tensors: Sequence[Sequence[Content]]) -> list[str | Future[str
         for index in sorted(large, key=lambda index: -sizes[index]):
             started[index] = pool.submit(_digest, tensors[index])
         pool.shutdown(wait=False)
-    return [started.get(i) or (_digest(own) if own else "") for i, own in enumerate(tensors)]
+    digests: list[str | Future[str]] = []
+    for index, replicas in enumerate(tensors):
+        if index in started:
+            digests.append(started[index])
+        else:
+            digests.append(_digest(replicas) if replicas else "")
+    return digests
 
 
 def _digest(contents: Iterable[Content]) -> str:
@@ -66,29 +75,25 @@ def _digest(contents: Iterable[Content]) -> str:
     for content in contents:
         hashed.update(f"{content.dtype}{content.shape}".encode())
         for piece in content.pieces():
-            for part in _on_host(piece.contiguous()) if piece.nbytes else ():
+            if not piece.nbytes:
+                continue
+            for part in _on_host(piece.contiguous()):
                 hashed.update(bytes_of(part))
     return hashed.hexdigest()[:32]
 
 
 def _on_host(tensor: Tensor) -> Iterator[Tensor]:
-    """Each part is good until the next is asked for."""
+    """Copies a tensor to the CPU in parts. Each part is overwritten by the next."""
     if tensor.is_cpu or tensor.nbytes < _WORTH_A_THREAD:
         yield tensor.cpu()
         return
     stage = torch.empty(_STAGED_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
-    with _beside_the_check(tensor.device):
+    # On the check's own stream, each copy would wait for the reference's kernels.
+    stream = torch.cuda.Stream(tensor.device)
+    stream.wait_stream(torch.cuda.current_stream(tensor.device))
+    with torch.cuda.stream(stream):
         for part in tensor.view(-1).view(torch.uint8).split(_STAGED_BYTES):
             yield stage[: len(part)].copy_(part)
-
-
-@contextmanager
-def _beside_the_check(device: torch.device) -> Iterator[None]:
-    """On the check's own stream, each copy would wait for the reference's kernels."""
-    stream = torch.cuda.Stream(device)
-    stream.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.stream(stream):
-        yield
 
 
 def bytes_of(tensor: Tensor) -> Any:

@@ -42,9 +42,9 @@ class Weight:
 class Holdings:
     weights: Sequence[Weight]
     left_out: Sequence[str]
-    """Those that DDP was told to ignore, and that no layout places."""
+    """The weights that DDP was told to ignore, and that no layout places."""
     patterns: frozenset[str]
-    """Those of the layouts that have matched."""
+    """The patterns in `layouts` that match a weight of this rank."""
 
 
 def read_holdings(stages: Sequence[nn.Module], layouts: Mapping[str, Split]) -> Holdings:
@@ -76,7 +76,8 @@ def _slots(stage: nn.Module, wrappers: Mapping[int, compat.Wrapper]) -> Iterator
     seen = set()
     for name, slot in ModelReader(Setup(stage), Names()).slots().items():
         # After a forward, FSDP2 may have left the gathered weight in the place of the shard.
-        if (wrapper := wrappers.get(id(slot.trained))) is not None and slot.flat is None:
+        wrapper = wrappers.get(id(slot.trained))
+        if wrapper is not None and slot.flat is None:
             slot = replace(slot, trained=wrapper.param)
         seen.add(id(slot.trained))
         yield name, slot
@@ -100,8 +101,12 @@ def _model_axes(
     for slot in slots.values():
         wrapper = wrappers.get(id(slot.trained))
         groups = () if wrapper is None else wrapper.groups
-        if (spec := _spec(slot)) is not None and (id(spec.mesh), *map(id, groups)) not in seen:
-            seen.add((id(spec.mesh), *map(id, groups)))
+        spec = _spec(slot)
+        if spec is None:
+            continue
+        key = (id(spec.mesh), *map(id, groups))
+        if key not in seen:
+            seen.add(key)
             axes |= set(map(_ranks, spec.mesh.get_all_groups())) - set(map(_ranks, groups))
     return axes
 
@@ -118,7 +123,8 @@ def _place(
         return Place(None, (*position, *_stage_of(slot)))
     if wrapper.flat_cut is not None:
         position.append(wrapper.flat_cut.rank())
-    leaders = {ranks[0] for ranks in axes} | set(map(_leader, wrapper.groups))
+    leaders = {ranks[0] for ranks in axes}
+    leaders |= {dist.get_global_rank(group, 0) for group in wrapper.groups}
     return Place(tuple(sorted(leaders)), tuple(position))
 
 
@@ -132,7 +138,3 @@ def _stage_of(slot: Slot) -> list[int]:
 
 def _ranks(group: Any) -> tuple[int, ...]:
     return tuple(dist.get_process_group_ranks(group))
-
-
-def _leader(group: Any) -> int:
-    return dist.get_global_rank(group, 0)

@@ -41,9 +41,13 @@ class Names:
         self._plain_paths: set[str] = set()
         self.shapes: dict[str, tuple[int, ...]] = {}
         """Of the plain model's parameters and buffers."""
-        for _, name, module in [] if plain is None else list(self.walk(plain)):
-            own = compat.own_parameters(module) | compat.own_buffers(module)
-            self.shapes |= {join(name, k): tuple(t.shape) for k, t in own.items() if not is_lazy(t)}
+        if plain is None:
+            return
+        for _, name, module in list(self.walk(plain)):  # a list, since `walk` reads `_known`
+            tensors = compat.own_parameters(module) | compat.own_buffers(module)
+            for leaf, tensor in tensors.items():
+                if not is_lazy(tensor):
+                    self.shapes[join(name, leaf)] = tuple(tensor.shape)
             self._known.setdefault(id(module), (ref(module), []))[1].append(name)
             self._plain_paths.add(name)
 
@@ -52,7 +56,7 @@ class Names:
         self._known[id(module)] = ref(module), [name]
 
     def adopt(self, wrapped: nn.Module, rename: Callable[[str], str] | None = None) -> None:
-        """Learns the wrapped model."""
+        """Learns the paths in the wrapped model, and the user's `rename` if there is one."""
         self._rename = rename
         if rename:  # It is written against the wrapped model's own structure.
             self._known = {}
@@ -98,8 +102,9 @@ class Names:
 def matching(argument: str, pattern: str, names: Collection[str]) -> list[str]:
     """The names that a shell-style pattern matches or, if there are none, a regular expression."""
     found = [name for name in names if fnmatchcase(name, pattern)]
-    with suppress(re.error):
-        found = found or [name for name in names if re.fullmatch(pattern, name)]
+    if not found:
+        with suppress(re.error):
+            found = [name for name in names if re.fullmatch(pattern, name)]
     if not found:
         raise ValueError(
             f"The pattern {pattern!r} in {argument} matches nothing. It must match whole names of "

@@ -18,7 +18,8 @@ from gradparity._shards.compat import plain_data
 from gradparity._shards.names import Names, join
 from gradparity._shards.quantized import write_quantized
 
-# A forward may even swap a submodule, as BigBird's does for a short sequence.
+# What `nn.Module` keeps for itself, and is not saved around a pass. `_modules` is saved, since a
+# forward may swap a submodule, as BigBird's does for a short sequence.
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training", "_modules"}
 
 Attributes = list[dict[str, Any]]
@@ -33,12 +34,8 @@ class PlainModel:
         self.device = device
         self._modules = [(prefix, module) for _, prefix, module in names.walk(model)]
         self.module_names = names.of_modules(model)
-        self._unset = {
-            join(prefix, leaf)
-            for prefix, module in self._modules
-            for leaf, buffer in compat.buffer_slots(module).items()
-            if buffer is None
-        }
+        self._unset = {name for name, _, _, buffer in self._buffer_slots() if buffer is None}
+        """The buffers that start as `None`."""
         self.params: dict[str, nn.Parameter] = {}
         self.first_names: dict[str, str] = {}
         """For each name of a parameter, the one in `params`. They differ where weights are tied."""
@@ -54,7 +51,7 @@ class PlainModel:
         return [module for _, module in self._modules]
 
     def checksums(self) -> dict[str, Tensor]:
-        """Cheap enough to take around a pass, to see whether it writes to a parameter."""
+        """A cheap sum of each parameter's bits, which shows whether a pass writes to it."""
         sums = {}
         for name, values in self.values().items():
             real = torch.view_as_real(values) if values.is_complex() else values
@@ -69,28 +66,29 @@ class PlainModel:
     def grads(self) -> dict[str, Tensor]:
         return {n: plain_data(p.grad) for n, p in self.params.items() if p.grad is not None}
 
+    def _buffer_slots(self) -> Iterator[tuple[str, nn.Module, str, Tensor | None]]:
+        """Yields `(name, module, name in the module, buffer)`, also for a buffer that is `None`."""
+        for prefix, module in self._modules:
+            for leaf, buffer in compat.buffer_slots(module).items():
+                yield join(prefix, leaf), module, leaf, buffer
+
     def buffers(self) -> dict[str, Tensor]:
         """Copies of the buffers."""
         return {
-            join(prefix, leaf): plain_data(buffer).clone()
-            for prefix, module in self._modules
-            for leaf, buffer in compat.own_buffers(module).items()
+            name: plain_data(buffer).clone()
+            for name, _, _, buffer in self._buffer_slots()
+            if buffer is not None
         }
 
     def buffer_names(self) -> list[str]:
-        return [
-            join(prefix, leaf)
-            for prefix, module in self._modules
-            for leaf in compat.buffer_slots(module)
-        ]
+        return [name for name, *_ in self._buffer_slots()]
 
     def transient_buffers(self) -> set[str]:
         """The buffers that no checkpoint holds."""
         return {
-            join(prefix, leaf)
-            for prefix, module in self._modules
-            for leaf in compat.own_buffers(module)
-            if not compat.is_persistent(module, leaf)
+            name
+            for name, module, leaf, buffer in self._buffer_slots()
+            if buffer is not None and not compat.is_persistent(module, leaf)
         }
 
     def load_params(
@@ -115,30 +113,29 @@ class PlainModel:
 
     def load_buffers(self, values: Mapping[str, Tensor]) -> None:
         """A buffer that `values` lacks is left alone, unless it started as `None`."""
-        for prefix, module in self._modules:
-            for leaf, own in compat.buffer_slots(module).items():
-                value = values.get(name := join(prefix, leaf))
-                if value is None:
-                    if name in self._unset:
-                        compat.put_buffer(module, leaf, None)
-                elif own is not None and value.shape == own.shape and own.is_contiguous():
-                    plain_data(own).copy_(value)
-                else:
-                    dtype = value.dtype if own is None else own.dtype
-                    compat.put_buffer(module, leaf, value.to(self.device, dtype, copy=True))
+        for name, module, leaf, buffer in self._buffer_slots():
+            value = values.get(name)
+            if value is None:
+                if name in self._unset:
+                    compat.put_buffer(module, leaf, None)
+            elif buffer is not None and value.shape == buffer.shape and buffer.is_contiguous():
+                plain_data(buffer).copy_(value)
+            else:
+                dtype = value.dtype if buffer is None else buffer.dtype
+                compat.put_buffer(module, leaf, value.to(self.device, dtype, copy=True))
 
     def attributes(self) -> Attributes:
-        """Whatever else a forward may change, such as a count of calls or a cache."""
-        return [_own_attributes(vars(module)) for _, module in self._modules]
+        """Copies of whatever else a forward may change, such as a count of calls or a cache."""
+        return [_copy_attributes(vars(module)) for _, module in self._modules]
 
     def load_attributes(self, attributes: Attributes) -> None:
         for (_, module), saved in zip(self._modules, attributes, strict=True):
-            own = vars(module)
-            for name in own.keys() - saved.keys() - _BOOKKEEPING:
-                del own[name]
+            present = vars(module)
+            for name in present.keys() - saved.keys() - _BOOKKEEPING:
+                del present[name]
             # Compiled code may guard on a container's identity.
-            changed = {k: v for k, v in saved.items() if k != "_modules" or own[k] != v}
-            own.update(_own_attributes(changed))
+            changed = {k: v for k, v in saved.items() if k != "_modules" or present[k] != v}
+            present.update(_copy_attributes(changed))
 
     @contextmanager
     def keeping_grads(self) -> Iterator[None]:
@@ -169,10 +166,11 @@ class PlainModel:
 
 def with_changes(attributes: Attributes, before: Attributes, after: Attributes) -> Attributes:
     """`attributes`, with all that changed between `before` and `after`."""
-    return [
-        own | {k: v for k, v in new.items() if k not in old or not _is_unchanged(old[k], v)}
-        for own, old, new in zip(attributes, before, after, strict=True)
-    ]
+    merged = []
+    for base, old, new in zip(attributes, before, after, strict=True):
+        changed = {k: v for k, v in new.items() if k not in old or not _is_unchanged(old[k], v)}
+        merged.append(base | changed)
+    return merged
 
 
 def _is_unchanged(old: Any, new: Any) -> bool:
@@ -187,7 +185,7 @@ def _is_unchanged(old: Any, new: Any) -> bool:
     return isinstance(old, set) and old == new
 
 
-def _own_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
+def _copy_attributes(attributes: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _detached(v) for name, v in attributes.items() if name not in _BOOKKEEPING}
 
 
@@ -218,10 +216,11 @@ def generator_states(model: nn.Module, names: Names) -> dict[str, Any]:
 
 
 def load_generator_states(model: nn.Module, names: Names, states: Mapping[str, Any]) -> None:
-    if states:
-        for name, _, write in _generators(model, names):
-            if name in states:
-                write(states[name])
+    if not states:
+        return
+    for name, _, write in _generators(model, names):
+        if name in states:
+            write(states[name])
 
 
 def _generators(
@@ -234,7 +233,9 @@ def _generators(
 
 
 def _state_accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
-    if type(value).__module__ == "builtins":  # as most attributes are, asked around every pass
+    """Functions that read and write the state of `value`, if it is a random generator."""
+    # Most attributes are built-in values, and this runs around every pass.
+    if type(value).__module__ == "builtins":
         return None
     if isinstance(value, torch.Generator):
         # torch reads a state from the start of its storage, which a view need not be.

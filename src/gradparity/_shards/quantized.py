@@ -11,22 +11,25 @@ from gradparity._shards.shard import Shard
 
 
 def write_quantized(param: Tensor, values: Tensor, shards: Sequence[Shard]) -> None:
-    """Quantizing `values` again would round them, so the shards' own memory is tried first."""
+    """Gives a quantized parameter these values.
 
-    def has_them() -> bool:
-        own = plain_data(param)
-        return same_bits(own, values.to(own))
+    Quantizing them again would round them, so it first tries the shards' own codes and scales.
+    """
 
-    if has_them():
+    def has_values() -> bool:
+        stored = plain_data(param)
+        return same_bits(stored, values.to(stored))
+
+    if has_values():
         return
     memory = memory_of(param)
     by_place = {shard.box or (): shard.memory for shard in shards}
     parts = [by_place[box] for box in sorted(by_place)]
     if parts and all(len(part) == len(memory) for part in parts):
-        for own, *pieces in zip(memory, *parts, strict=True):
-            if (joined := _joined(pieces, own)) is not None:
-                own.copy_(joined)
-        if has_them():
+        for inner, *pieces in zip(memory, *parts, strict=True):
+            if (joined := _joined(pieces, inner)) is not None:
+                inner.copy_(joined)
+        if has_values():
             return
     param.detach().copy_(values.to(param.device, param.dtype))
 
@@ -36,9 +39,10 @@ def widest_gaps(params: Mapping[str, Tensor]) -> dict[str, float]:
     gaps = {}
     for name, param in params.items():
         if param.grad is not None and is_quantized(param):
-            own = plain_data(param)
-            between = own * torch.empty_like(own).uniform_(0.5, 1)
-            between = between.where(own.abs() < own.abs().max(), own)  # keeps the largest scale
+            values = plain_data(param)
+            between = values * torch.empty_like(values).uniform_(0.5, 1)
+            # The largest value stays, so that the scale does.
+            between = between.where(values.abs() < values.abs().max(), values)
             if (stored := _as_stored(between, param)) is not None:
                 gaps[name] = float((stored - between).abs().max())
     return gaps
@@ -50,6 +54,7 @@ def quantized_again(param: Tensor) -> Tensor | None:
 
 
 def _as_stored(values: Tensor, like: Tensor) -> Tensor | None:
+    """`values` after being stored like this parameter, or `None` if its subclass cannot do that."""
     try:
         with torch.no_grad():
             return plain_data(cloned(like).copy_(values))
@@ -58,8 +63,8 @@ def _as_stored(values: Tensor, like: Tensor) -> Tensor | None:
 
 
 def _joined(pieces: Sequence[Tensor], like: Tensor) -> Tensor | None:
-    """A table of codes is the same in each shard. The rest is cut along one dimension."""
-    if pieces[0].shape == like.shape:
+    """Joins the shards of one inner tensor along whichever dimension gives the shape of `like`."""
+    if pieces[0].shape == like.shape:  # a table of codes, which is the same in each shard
         return pieces[0]
     for dim in range(like.dim()):
         others = {(*piece.shape[:dim], *piece.shape[dim + 1 :]) for piece in pieces}

@@ -68,7 +68,7 @@ def _of_flat(data: Tensor | None, entry: compat.FlatEntry) -> Shard:
 
 
 class ModelReader:
-    """Issues no collective and changes nothing in the model."""
+    """Reads one rank's shards. It issues no collective and changes nothing in the model."""
 
     def __init__(self, setup: Setup, names: Names, mesh: Any = None) -> None:
         self._setup = setup
@@ -110,7 +110,7 @@ class ModelReader:
         return None if given is None else self._completed(given, Slot.grad)
 
     def _completed(self, given: Shards, read: Callable[[Slot], Shard]) -> Shards:
-        """Adds what the user's reader left out. What it gave is not read, as we may be unable."""
+        """Adds what the user's reader left out. What it gave is not read: that might fail."""
         known = {slot.identity for name, slot in self._at_setup.items() if name in given}
         found = {}
         for name, slot in self.slots().items():
@@ -167,29 +167,30 @@ class ModelReader:
         return dict(first.values())
 
     def _live_slots(self) -> Iterator[tuple[str, Slot]]:
+        """Each name of each parameter that is in the model right now."""
         managed: dict[nn.Module, dict[str, Slot]] = {}
         for _, prefix, module in self._names.walk(self._setup.model):
             for index, entry in enumerate(compat.flat_entries(module)):
-                for owner, name in entry.places:
+                for owner, leaf in entry.places:
                     slot = Slot((id(module), index), entry.trained, entry)
-                    managed.setdefault(owner, {})[name] = slot
-            own = compat.own_parameters(module)
-            slots = {name: Slot(id(p), p) for name, p in own.items() if name != compat.FLAT_PARAM}
-            for name, slot in (slots | managed.get(module, {})).items():
-                plain = self._names.of_tensor(join(prefix, name))
-                yield (
-                    plain,
-                    replace(slot, by_layout=self._layouts[plain].place)
-                    if plain in self._layouts
-                    else slot,
-                )
+                    managed.setdefault(owner, {})[leaf] = slot
+            params = compat.own_parameters(module)
+            params.pop(compat.FLAT_PARAM, None)
+            slots = {leaf: Slot(id(param), param) for leaf, param in params.items()}
+            for leaf, slot in (slots | managed.get(module, {})).items():
+                name = self._names.of_tensor(join(prefix, leaf))
+                if name in self._layouts:
+                    slot = replace(slot, by_layout=self._layouts[name].place)
+                yield name, slot
 
     def _ask(self, read: Callable[[Any], Any], field: str) -> dict[str, Shard] | None:
+        """Calls the user's reader from this field of `Setup`, and places what it gives."""
         given = read(self._setup.model)
         if given is None:
             return None
+        pairs = given.items() if isinstance(given, Mapping) else given
         shards = {}
-        for path, tensor in given.items() if isinstance(given, Mapping) else given:
+        for path, tensor in pairs:
             if tensor is None:
                 continue
             if not isinstance(tensor, Tensor):

@@ -41,7 +41,7 @@ class Shard:
     with_padding: Tensor | None = None
     """The local tensor, if it has the plain one's shape and yet is said to be a padded shard."""
     is_fallback: bool = False
-    """Read from `.data` or `.grad`, and void if any rank's own reader gave this tensor."""
+    """Read from `.data` or `.grad`. It is ignored if the user's reader gave it on any rank."""
 
 
 Shards = Mapping[str, Shard]
@@ -84,7 +84,8 @@ def place(local: Shard, spec: Any) -> Shard:
                 raise TypeError(f"Cannot assemble a tensor that is {placement}: redistribute it.")
             term = term * size + position
             terms = terms * size
-            weight /= size if placement.reduce_op == "avg" else 1
+            if placement.reduce_op == "avg":
+                weight /= size
         elif (sharded := compat.sharded_dim(placement)) and size > 1:
             cuts[sharded[0]].append(Cut(sharded[1], size, position))
     placed = replace(local, shape=shape, term=term, terms=terms, weight=weight)
@@ -112,9 +113,9 @@ class HandCut:
         dim = self.dim
         box = list(local.box or (((0, size),) for size in local.shape))
         places = self._places(local.shape)
-        own = torch.cat([places[slice(*run)] for run in box[dim] or [(0, 0)]])
-        is_real = own >= 0
-        box[dim] = _as_runs(own[is_real])
+        indices = torch.cat([places[slice(*run)] for run in box[dim] or [(0, 0)]])
+        is_real = indices >= 0
+        box[dim] = _as_runs(indices[is_real])
         placed = replace(local, shape=self.shape, box=tuple(box), other_box=None)
         if local.data is None or is_real.all():
             return placed
@@ -159,11 +160,8 @@ def shard_runs(length: int, cuts: list[Cut], as_fsdp: bool = True) -> Runs:
     deferred = []
     for index, (factor, size, position) in enumerate(cuts):
         # FSDP over tensor parallel says "cut after the later axes" by a factor of their size.
-        if (
-            as_fsdp
-            and factor > 1
-            and factor == math.prod(later for _, later, _ in cuts[index + 1 :])
-        ):
+        later = math.prod(cut.size for cut in cuts[index + 1 :])
+        if as_fsdp and factor > 1 and factor == later:
             deferred.append((size, position))
         else:
             groups = [_chunk(runs, factor, group) for group in range(factor)]
@@ -184,8 +182,8 @@ def _chunk(runs: Runs, count: int, position: int) -> Runs:
         last = min(stop, start + high)
         if first < last:
             kept.append((first, last))
-        low = low - (stop - start)
-        high = high - (stop - start)
+        low -= stop - start
+        high -= stop - start
     return tuple(kept)
 
 
@@ -206,7 +204,8 @@ def take(full: Tensor, shard: Shard) -> Tensor:
 def put(full: Tensor, shard: Shard, values: Tensor) -> None:
     """The inverse of `take`."""
     if shard.box is None and shard.order is None:
-        full.view(-1)[slice(*shard.span or (None,))] = values
+        start, stop = shard.span or (None, None)
+        full.view(-1)[start:stop] = values
         return
     box = full[_index(shard)]
     ordered = _in_order(box, shard)
