@@ -1,8 +1,10 @@
 """Applies a rule to every replica of every tensor of one stage, and what all rules share."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -58,8 +60,10 @@ Rule = Callable[[Iterable[tuple[str, Tensor]]], list[Verdict]]
 
 def closest(*criteria: tuple[float, float]) -> tuple[float, float]:
     """The `(error, tolerance)` with the highest ratio, or the first one that fails."""
-    failing = (pair for pair in criteria if not pair[0] <= pair[1])
-    return next(failing, None) or max(criteria, key=lambda pair: pair[0] / (pair[1] or math.inf))
+    for error, tolerance in criteria:
+        if not error <= tolerance:  # NaN fails too
+            return error, tolerance
+    return max(criteria, key=lambda pair: pair[0] / (pair[1] or math.inf))
 
 
 def eps(dtype: torch.dtype | None) -> float:
@@ -104,16 +108,6 @@ class Result:
         return (self.verdict.sharpness or 0.0) >= 1
 
 
-@dataclass
-class _Seen:
-    name: str
-    contents: tuple[Content, ...] = ()
-    replicas: int = 0
-    unequal_replicas: tuple[int, ...] = ()
-    problem: str = ""
-    verdicts: list[Verdict] = field(default_factory=list)
-
-
 def compare(
     actual: Mapping[str, FullTensor],
     expected: Tensors,
@@ -124,28 +118,34 @@ def compare(
 
     `first_replica_only` is for a caller that goes through the other replicas with other `expected`.
     """
-    seen: list[_Seen] = []
-    owners: list[_Seen] = []
+    results: list[Result] = []
+    names: list[str] = []
 
+    # A generator, so that the large tensors are joined one at a time, as the rule reads them.
     def replicas() -> Iterator[tuple[str, Tensor]]:
-        for name, own in expected.items():
+        for name, reference in expected.items():
             full = actual.get(name)
-            seen.append(entry := _describe(name, full, own))
-            tensors = [] if entry.problem else replicas_of(full, own)
-            for tensor in tensors[: 1 if first_replica_only else None]:
-                owners.append(entry)
+            results.append(_unjudged(name, full, reference))
+            if results[-1].problem:
+                continue
+            tensors = replicas_of(full, reference)
+            if first_replica_only:
+                tensors = tensors[:1]
+            for tensor in tensors:
+                names.append(name)
                 yield name, tensor
 
     verdicts = rule(replicas())
-    for entry, verdict in zip(owners, verdicts, strict=True):
-        entry.verdicts.append(verdict)
-    return [_result(entry) for entry in seen]
+    by_name = defaultdict(list)
+    for name, verdict in zip(names, verdicts, strict=True):
+        by_name[name].append(verdict)
+    return [_with_worst(result, by_name[result.name]) for result in results]
 
 
 def worst_of(first: Sequence[Result], *others: Sequence[Result]) -> list[Result]:
     """For each name, the result that came closest to failing, with the first one's contents."""
     worst = {result.name: result for result in first}
-    for result in (result for results in others for result in results):
+    for result in chain(*others):
         known = worst.setdefault(result.name, result)
         if _severity(result) > _severity(known):
             worst[result.name] = replace(result, contents=known.contents)
@@ -157,14 +157,17 @@ def _severity(result: Result) -> tuple[bool, float]:
 
 
 def replicas_of(full: FullTensor | None, expected: Tensor) -> list[Tensor]:
+    """The ranks' versions of a tensor, or one of zeros if they have none."""
     if full is None or not full.replicas:
         return [torch.zeros_like(expected)]
     return [replica.tensor for replica in full.replicas]
 
 
-def _describe(name: str, full: FullTensor | None, expected: Tensor) -> _Seen:
+def _unjudged(name: str, full: FullTensor | None, expected: Tensor) -> Result:
+    """A result that fails until it is given a verdict."""
+    failed = Verdict(math.inf, 0.0)
     if full is None or not full.replicas:
-        return _Seen(name, problem=full.problem if full else "")
+        return Result(name, failed, replicas=0, problem=full.problem if full else "")
     shape = tuple(full.replicas[0].tensor.shape)
     problem = ""
     if shape != expected.shape:
@@ -172,20 +175,20 @@ def _describe(name: str, full: FullTensor | None, expected: Tensor) -> _Seen:
             f"its shape is {shape} on the ranks and {tuple(expected.shape)} in the reference. "
             "If it is a shard, say so with Setup(layouts=...)"
         )
-    contents = tuple(replica.content for replica in full.replicas)
-    return _Seen(name, contents, len(full.replicas), full.unequal_replicas, problem)
+    return Result(
+        name=name,
+        verdict=failed,
+        contents=tuple(replica.content for replica in full.replicas),
+        replicas=len(full.replicas),
+        unequal_replicas=full.unequal_replicas,
+        problem=problem,
+    )
 
 
-def _result(seen: _Seen) -> Result:
-    verdicts = seen.verdicts or [Verdict(math.inf, 0.0)]
+def _with_worst(result: Result, verdicts: Sequence[Verdict]) -> Result:
+    """Gives a result the worst of its replicas' verdicts, if it has any."""
+    if not verdicts:
+        return result
     pairs = [(verdict.error, verdict.tolerance) for verdict in verdicts]
     worst = pairs.index(closest(*pairs))
-    return Result(
-        name=seen.name,
-        verdict=verdicts[worst],
-        contents=seen.contents,
-        replica=worst,
-        replicas=seen.replicas,
-        unequal_replicas=seen.unequal_replicas,
-        problem=seen.problem,
-    )
+    return replace(result, verdict=verdicts[worst], replica=worst)

@@ -73,10 +73,11 @@ def stacks(
 
     def stacked(group: list[tuple[K, tuple[Tensor, ...]]]) -> tuple[list[K], list[Tensor]]:
         device = group[0][1][-1].device
-        sides = zip(*(own for _, own in group), strict=True)
-        return [key for key, _ in group], [
-            (torch.stack(side) if len(side) > 1 else side[0][None]).to(device) for side in sides
-        ]
+        sides = zip(*(tensors for _, tensors in group), strict=True)
+        moved = []
+        for side in sides:
+            moved.append((torch.stack(side) if len(side) > 1 else side[0][None]).to(device))
+        return [key for key, _ in group], moved
 
     for key, tensors in entries:
         size = tensors[-1].numel()
@@ -98,10 +99,10 @@ def measure_stack(actual: Tensor, expected: Tensor) -> list[Distance]:
     rows, columns, along = _sums(actual, expected)
     worst = torch.maximum(rows.relative().amax(1), columns.relative().amax(1))
     totals = torch.stack([rows.errors.sum(1), rows.sizes.sum(1), along, worst], 1).tolist()
+    wides = _wide(rows, columns)
     distances = []
-    for index, (wide, (error, size, dot, worst_slice)) in enumerate(
-        zip(_wide(rows, columns), totals, strict=True)
-    ):
+    for index, (error, size, dot, worst_slice) in enumerate(totals):
+        wide = wides[index]
         if math.isfinite(error + size):
             offset = dot / size if size else 0.0
             distances.append(Distance(math.sqrt(error), math.sqrt(size), offset, worst_slice, wide))
@@ -111,12 +112,12 @@ def measure_stack(actual: Tensor, expected: Tensor) -> list[Distance]:
 
 
 def measure_whole(actual: Tensor, expected: Tensor) -> Distance:
-    """Without rows and columns, which take most of the time, above all in a long vector."""
+    """`measure` without the rows and columns, which take most of its time in a long vector."""
     sums = torch.zeros(3, dtype=torch.float64, device=expected.device)
     for left, right in chunks(actual, expected):
         error = (left - right).reshape(-1)
-        own = right.reshape(-1)
-        sums += torch.stack([error @ error, own @ own, error @ own])
+        values = right.reshape(-1)
+        sums += torch.stack([error @ error, values @ values, error @ values])
     squares, size, dot = sums.tolist()
     if not math.isfinite(squares + size):
         return measure(actual, expected)
@@ -124,6 +125,7 @@ def measure_whole(actual: Tensor, expected: Tensor) -> Distance:
 
 
 def _where_not_finite(actual: Tensor, expected: Tensor, size: float) -> Distance:
+    """Measures the rest if both sides have the same NaN or infinity. Else the error is infinite."""
     actual = actual.to(expected.device)
     alike = ~expected.isfinite() & ((actual == expected) | (actual.isnan() & expected.isnan()))
     if alike.any():
@@ -138,8 +140,9 @@ def slices(actual: Tensor, expected: Tensor) -> tuple[Slices, Slices]:
 
 
 def norm(tensor: Tensor) -> float:
-    parts = chunks(tensor) if tensor.numel() else ()
-    return math.sqrt(sum(part.square().sum() for (part,) in parts))
+    if not tensor.numel():
+        return 0.0
+    return math.sqrt(sum(part.square().sum() for (part,) in chunks(tensor)))
 
 
 def sketch(actual: Tensor, expected: Tensor) -> Tensor:
@@ -157,14 +160,17 @@ def fingerprint(tensor: Tensor) -> Tensor:
 
 
 def fingerprint_on_device(tensor: Tensor) -> Tensor:
-    """Does not wait for a GPU."""
+    """A `fingerprint` that stays on the tensor's device, so that nothing waits for a GPU."""
     return _folded(tensor[None])[0]
 
 
 def fingerprints(tensors: Iterable[tuple[K, Tensor]]) -> dict[K, Tensor]:
     entries = ((key, (tensor,)) for key, tensor in tensors)
     folded = [(keys, _folded(stack)) for keys, (stack,) in stacks(entries)]
-    return {key: own for keys, rows in folded for key, own in zip(keys, rows.cpu(), strict=True)}
+    found: dict[K, Tensor] = {}
+    for keys, rows in folded:  # Only now does this wait for a GPU.
+        found.update(zip(keys, rows.cpu(), strict=True))
+    return found
 
 
 def _folded(stack: Tensor, less: Tensor | None = None) -> Tensor:
@@ -175,12 +181,15 @@ def _folded(stack: Tensor, less: Tensor | None = None) -> Tensor:
     work = torch.promote_types((stack if less is None else less).dtype, torch.float32)
     stack = stack.reshape(shape)
     less = None if less is None else less.reshape(shape)
-    count = stack.shape[1] * (1 + work.is_complex)
+    reals = 2 if work.is_complex else 1  # for each element
+    count = stack.shape[1] * reals
     device = stack.device
 
     def values(start: int, stop: int) -> Tensor:
-        part = slice(start // (1 + work.is_complex), stop // (1 + work.is_complex))
-        block = stack[:, part].to(work) if less is None else stack[:, part].to(work) - less[:, part]
+        part = slice(start // reals, stop // reals)
+        block = stack[:, part].to(work)
+        if less is not None:
+            block = block - less[:, part]
         return torch.view_as_real(block).flatten(1) if work.is_complex else block
 
     if count <= _SKETCH_WIDTH:
@@ -224,7 +233,7 @@ def chunks(*tensors: Tensor) -> Iterator[list[Tensor]]:
 
 
 def _sums(actual: Tensor, expected: Tensor) -> tuple[Slices, Slices, Tensor]:
-    """For each entry of two stacks. Few sums are moved to the CPU, where calls are cheaper."""
+    """For each entry of two stacks: its rows, its columns, and the error's dot with `expected`."""
     lefts, rights = (torch.view_as_real(t) if t.is_complex() else t for t in (actual, expected))
     count = len(rights)
     height = expected.shape[1] if expected.dim() > 1 else 1
@@ -248,6 +257,7 @@ def _sums(actual: Tensor, expected: Tensor) -> tuple[Slices, Slices, Tensor]:
         by_column += both.sum(2)
     dots = torch.stack(along, 1).expand(2, -1, -1)
     sums = torch.cat([*by_row, by_column, dots], 2)
+    # If they are few, they move to the CPU, where each further call is cheaper.
     errors, sizes = sums.cpu() if sums.numel() <= _ELEMENTS_AT_ONCE["cpu"] else sums
     columns = slice(height, height + width)
     return (
@@ -258,12 +268,15 @@ def _sums(actual: Tensor, expected: Tensor) -> tuple[Slices, Slices, Tensor]:
 
 
 def _wide(rows: Slices, columns: Slices) -> list[Slices | None]:
-    # A vector is one column, which the norm of the whole covers.
-    wide = [
-        own
-        for own, other in ((rows, columns), (columns, rows))
-        if other.sizes.shape[1] >= _WIDE_SLICE and own.sizes.shape[1] > 1
-    ]
+    """For each entry, the rows and columns that are long enough to have a noise of their own."""
+    height = rows.sizes.shape[1]
+    width = columns.sizes.shape[1]
+    wide = []
+    # A single row or column is the whole tensor, which has its own test.
+    if width >= _WIDE_SLICE and height > 1:
+        wide.append(rows)
+    if height >= _WIDE_SLICE and width > 1:
+        wide.append(columns)
     if not wide:
         return [None] * len(rows.sizes)
     errors = torch.cat([s.errors for s in wide], 1)
@@ -281,7 +294,8 @@ def gap(
     sizes = []
 
     def pairs() -> Iterator[tuple[str, tuple[Tensor, Tensor]]]:
-        for name in dict.fromkeys([*expected, *(actual if usable is None else ())]):
+        names = [*expected, *actual] if usable is None else expected
+        for name in dict.fromkeys(names):
             left = actual.get(name) if usable is None or name in usable else None
             right = expected.get(name)
             if left is None or right is None or left.shape != right.shape or not right.numel():
@@ -322,9 +336,8 @@ def folded_together(
     present = fingerprints(
         (key, tensors[key] if key in tensors else torch.zeros_like(like[key])) for key in keys
     )
-    return torch.cat(
-        [torch.zeros(0, dtype=torch.float64, device="cpu"), *map(present.__getitem__, keys)]
-    )
+    empty = torch.zeros(0, dtype=torch.float64, device="cpu")  # `cat` refuses an empty list
+    return torch.cat([empty, *(present[key] for key in keys)])
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -333,7 +346,10 @@ def is_finite(tensor: Tensor) -> bool:
 
 
 def not_finite(tensors: Mapping[K, Tensor]) -> list[K]:
+    """The keys of the tensors that hold a NaN or an infinity."""
     sums = {key: tensor.sum() for key, tensor in tensors.items()}
-    stacked = stacks((key, (total,)) for key, total in sums.items())
-    in_doubt = {key for keys, (totals,) in stacked if not totals.isfinite().all() for key in keys}
+    in_doubt: set[K] = set()
+    for keys, (totals,) in stacks((key, (total,)) for key, total in sums.items()):
+        if not totals.isfinite().all():
+            in_doubt.update(keys)
     return [key for key in tensors if key in in_doubt and not is_finite(tensors[key])]

@@ -69,10 +69,11 @@ class Noise:
         self._models: list[dict[str, Sample]] = []
 
     def settle(self, names: Iterable[str]) -> None:
-        """These have their verdict, so later replays need not measure them."""
+        """Notes that these tensors have their verdict, so later replays need not measure them."""
         self._settled.update(names)
 
     def samples(self, name: str, perturbations: Sequence[Perturbation]) -> list[Sample]:
+        """What each perturbation does to one tensor. Runs the replays that are missing."""
         assert name not in self._settled
         for perturbation in perturbations:
             if perturbation not in self._drawn:
@@ -86,38 +87,45 @@ class Noise:
         ]
 
     def modelled(self, name: str) -> list[Sample]:
-        """From the modelled replays that have been drawn."""
+        """What the modelled replays that have been drawn so far did to one tensor."""
         return [summary[name] for summary in self._models if name in summary]
 
     def draw_modelled(self) -> bool:
         """Draws the next modelled replay, if there is one."""
-        if (result := next(self._undrawn, None)) is not None:
-            self._models.append(self._summary(result, 1.0))
-        return result is not None
+        result = next(self._undrawn, None)
+        if result is None:
+            return False
+        self._models.append(self._summary(result, 1.0))
+        return True
 
     @cached_property
     def _undrawn(self) -> Iterator[Tensors]:
         return iter(self.replays.modelled())
 
+    def _pairs(self, result: Tensors) -> Iterator[tuple[str, tuple[Tensor, Tensor]]]:
+        """Each unsettled tensor of a replay, with the expected one. One that it lacks is zero."""
+        for name, expected in self.expected.items():
+            if name in self._settled or not expected.numel():
+                continue
+            if name not in result:
+                yield name, (torch.zeros_like(expected), expected)
+            elif result[name].shape == expected.shape:
+                yield name, (result[name], expected)
+
     def _summary(self, result: Tensors, strength: float) -> dict[str, Sample]:
-        pairs = (
-            (name, (result[name] if name in result else torch.zeros_like(expected), expected))
-            for name, expected in self.expected.items()
-            if name not in self._settled and expected.numel()
-            if name not in result or result[name].shape == expected.shape
-        )
         summary = {}
-        for names, sides in stacks(pairs):
+        for names, sides in stacks(self._pairs(result)):
             measured = zip(names, measure_stack(*sides), sketch_stack(*sides), strict=True)
             for name, distance, sketch in measured:
-                if math.isfinite(distance.error):  # a replay that overflowed shows no rounding
-                    wide = distance.wide
-                    summary[name] = Sample(
-                        distance=replace(distance, wide=None),
-                        sketch=sketch,
-                        strength=strength,
-                        slice_noise=wide.errors.sqrt() / strength if wide else None,
-                    )
+                if not math.isfinite(distance.error):  # a replay that overflowed shows no rounding
+                    continue
+                wide = distance.wide
+                summary[name] = Sample(
+                    distance=replace(distance, wide=None),
+                    sketch=sketch,
+                    strength=strength,
+                    slice_noise=wide.errors.sqrt() / strength if wide else None,
+                )
         return summary
 
 
@@ -143,6 +151,7 @@ def unexplained(error: Tensor, jumps: Sequence[Sample]) -> float:
     scales, axes = torch.linalg.eigh(basis @ basis.T)
     if not scales.max() > 0:
         return 1.0
+    # Ridge regression for all ridges at once. The least one whose weights are small enough counts.
     ridges = _RIDGES[:, None] * scales.max()
     weights = (axes.T @ (basis @ error)) / (scales.clamp(min=0) + ridges)
     allowed = weights[weights.norm(dim=1) <= _LARGEST_WEIGHTS]

@@ -42,8 +42,8 @@ class Settings:
         return self.classes[0] in other.classes or other.classes[0] in self.classes
 
     def is_same_code(self, other: "Settings") -> bool:
-        is_fused = bool(self.values.get("fused")), bool(other.values.get("fused"))
-        return self.classes == other.classes and is_fused[0] == is_fused[1]
+        is_fused_alike = bool(self.values.get("fused")) == bool(other.values.get("fused"))
+        return self.classes == other.classes and is_fused_alike
 
 
 @dataclass(frozen=True)
@@ -80,20 +80,22 @@ def unwrapped(optimizer: Any) -> Any:
 
 
 def read_settings(optimizer: Any) -> dict[int, Settings]:
-    """By the id of each tensor that the optimizer holds."""
+    """The settings of each tensor that the optimizer holds, by the tensor's id."""
     classes = tuple(
         # Not `__qualname__`, which a class loses when it travels to the ranks by value.
         f"{kind.__module__}.{kind.__name__}"
         for kind in type(optimizer).__mro__
         if kind is type(optimizer) or (hasattr(kind, "step") and kind is not torch.optim.Optimizer)
     )
-    # torchao keeps its switch for stochastic rounding outside the groups.
+    # torchao keeps its switch for stochastic rounding outside the groups. There is no standard name
+    # for such a switch, so this goes by the word. It matters only for parameters below fp32.
     rounding = {k: v for k, v in vars(optimizer).items() if "stochastic" in k and type(v) is bool}
     found: dict[int, Settings] = {}
     for group in optimizer.param_groups:
         # Schedulers and users keep notes of their own in the groups, beside these.
         keys = [key for key in getattr(optimizer, "defaults", ()) if key in group]
-        values = {key: value for key in keys if (value := _as_plain(group[key])) is not None}
+        plain = {key: _as_plain(group[key]) for key in keys}
+        values = {key: value for key, value in plain.items() if value is not None}
         fine = Settings(classes, values)
         coarse = Settings(classes, rounding | values)
         found |= {id(p): coarse if p.dtype.itemsize < 4 else fine for p in group["params"]}
@@ -103,19 +105,21 @@ def read_settings(optimizer: Any) -> dict[int, Settings]:
 def summarize_state(state: Mapping[str, Any], slot: Slot) -> StateSummary:
     folded = {}
     for key, value in state.items():
-        shard = slot.alongside(value) if isinstance(value, Tensor) and key != "step" else None
+        if key == "step" or not isinstance(value, Tensor):
+            continue
+        shard = slot.alongside(value)
         if shard is not None and shard.data is not None and shard.terms == 1:
             folded[key] = replace(shard, data=fingerprint_on_device(shard.data))
     keys = frozenset(key for key, value in state.items() if value is not None)
     quantized = [local_part(v) for v in state.values() if isinstance(v, Tensor) and is_quantized(v)]
-    cuts_blocks = any(
-        local.shape[1:] != slot.full_shape()[1:]
-        and isinstance(size, int)
-        and local.shape[-1] % size
-        for local in quantized
-        for size in [getattr(local, "block_size", None)]
-    )
+    cuts_blocks = any(_cuts_blocks(local, slot) for local in quantized)
     return StateSummary(keys, _counters(state), folded, bool(quantized), cuts_blocks)
+
+
+def _cuts_blocks(local: Tensor, slot: Slot) -> bool:
+    size = getattr(local, "block_size", None)
+    has_whole_rows = local.shape[1:] == slot.full_shape()[1:]
+    return not has_whole_rows and isinstance(size, int) and local.shape[-1] % size != 0
 
 
 def settings_differences(actual: Settings, expected: Settings) -> list[Difference]:
@@ -147,6 +151,7 @@ class StateTolerance:
         """Takes and returns entries of `(rank, parameter, ...)`."""
         found = list(self._differences(step, actual, expected))
         for perturbations in ROUNDS:
+            # No noise explains a difference that has no finite error, such as a count of steps.
             if perturbed is None or all(math.isinf(entry[2].error) for entry in found):
                 break
             clean = _fingerprints_at(actual, expected)
@@ -168,9 +173,8 @@ class StateTolerance:
                 if summary.counters.get(key, count) != count:
                     yield rank, name, Difference(key, summary.counters[key], count)
             for key, shard, place in _places(name, summary, state):
-                if difference := self._of_tensor(
-                    step, place, shard, known[place], state[key].dtype
-                ):
+                difference = self._of_tensor(step, place, shard, known[place], state[key].dtype)
+                if difference is not None:
                     yield rank, name, replace(difference, key=key)
 
     def _of_tensor(
@@ -181,7 +185,8 @@ class StateTolerance:
             return None  # The update stage reports the shape.
         size = float(torch.linalg.vector_norm(expected.nan_to_num(0.0, 0.0, 0.0)))
         # A moment can cancel, and then keeps the rounding of the larger values before.
-        largest = self._largest[place] = max(self._largest.get(place, 0.0), size)
+        largest = max(self._largest.get(place, 0.0), size)
+        self._largest[place] = largest
         if torch.equal(shard.data, expected):
             return None
         alike = (shard.data == expected) | (shard.data.isnan() & expected.isnan())
@@ -206,9 +211,10 @@ class StateTolerance:
 def _places(
     name: str, summary: StateSummary, state: Mapping[str, Any]
 ) -> Iterator[tuple[str, Shard, object]]:
+    """Yields `(key, shard, place)` for each of a rank's moments that can be compared."""
     for key, shard in summary.fingerprints.items():
-        own = state.get(key)
-        is_alike = isinstance(own, Tensor) and is_plain(own) and own.shape == shard.shape
+        moment = state.get(key)
+        is_alike = isinstance(moment, Tensor) and is_plain(moment) and moment.shape == shard.shape
         if is_alike and size_of(shard) and eps(state[key].dtype) and shard.other_box is None:
             yield key, shard, (name, key, shard.box, shard.span)
 
@@ -216,14 +222,13 @@ def _places(
 def _fingerprints_at(
     actual: Sequence[tuple[int, str, StateSummary]], states: States
 ) -> dict[object, Tensor]:
-    """Of `states`, at each place where a rank has a shard. Replicas share their places."""
-    parts = {
-        place: (states[name][key], shard)
-        for _, name, summary in actual
-        for key, shard, place in _places(name, summary, states.get(name, {}))
-    }
+    """Fingerprints of `states` at each place where a rank has a shard. Replicas share places."""
+    parts = {}
+    for _, name, summary in actual:
+        for key, shard, place in _places(name, summary, states.get(name, {})):
+            parts[place] = states[name][key], shard
     return fingerprints(
-        (place, take(plain_data(own), shard)) for place, (own, shard) in parts.items()
+        (place, take(plain_data(moment), shard)) for place, (moment, shard) in parts.items()
     )
 
 

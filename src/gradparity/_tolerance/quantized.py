@@ -38,20 +38,21 @@ class QuantizedTolerance:
     """The reference's step, with the random numbers of this seed."""
 
     def __call__(self, tensors: Iterable[tuple[str, Tensor]]) -> list[Verdict]:
-        own: list[Verdict | None] = []
+        verdicts: list[Verdict | None] = []
 
         def others() -> Iterable[tuple[str, Tensor]]:
             for name, actual in tensors:
-                own.append(self._verdict(name, actual))
-                if own[-1] is None:
+                verdicts.append(self._verdict(name, actual))
+                if verdicts[-1] is None:
                     yield name, actual
 
+        # `usual` reads all of `others`, which fills `verdicts`.
         rest = iter(self.usual(others()))
-        return [verdict or next(rest) for verdict in own]
+        return [verdict or next(rest) for verdict in verdicts]
 
     @cached_property
     def _means(self) -> dict[str, Tensor]:
-        """Of each weight's change. They leave out `expected`, which must be independent of them."""
+        """Each weight's mean change over the draws. `expected` is not one of them."""
         means = {name: torch.zeros_like(self.expected[name].float()) for name in self.gaps}
         for result in map(self.redraw, range(_DRAWS)):
             for name, mean in means.items():
@@ -66,26 +67,27 @@ class QuantizedTolerance:
         if name not in self.gaps or same_bits(actual.to(self.expected[name]), self.expected[name]):
             return None
         mean = self._means[name]
-        own = self._change(name, self.expected[name])
-        gap = max(self.gaps[name], float((own - mean).abs().max())) or 1.0
-        worst, tolerance = _judge(self._change(name, actual), own, mean, gap)
-        lost, its_tolerance = _judge(torch.zeros_like(own), own, mean, gap)
+        expected = self._change(name, self.expected[name])
+        gap = max(self.gaps[name], float((expected - mean).abs().max())) or 1.0
+        worst, tolerance = _judge(self._change(name, actual), expected, mean, gap)
+        # How an update that was lost would be judged.
+        lost, its_tolerance = _judge(torch.zeros_like(expected), expected, mean, gap)
         return Verdict(
             worst,
             tolerance,
-            allowed=_GAPS * float((own - mean).norm()),
+            allowed=_GAPS * float((expected - mean).norm()),
             allowed_slice=math.inf,
             resolution=its_tolerance / lost if lost else None,
             exemption="other_rounding",
         )
 
 
-def _judge(change: Tensor, own: Tensor, mean: Tensor, gap: float) -> tuple[float, float]:
+def _judge(change: Tensor, expected: Tensor, mean: Tensor, gap: float) -> tuple[float, float]:
     """The worst element's error in gaps, and what the closest criterion allows it."""
     worst = float((change - mean).abs().max().nan_to_num(math.inf, math.inf)) / gap
     # If both changes are draws of one step, each term is as likely positive as negative.
-    lean = (change - own) * mean
-    scatter = (change - mean).abs() - (own - mean).abs()
+    lean = (change - expected) * mean
+    scatter = (change - mean).abs() - (expected - mean).abs()
     error, allowed = closest((worst, _GAPS), *map(_sum_against_chance, (lean, scatter)))
     return worst, worst * allowed / error if 0 < error < math.inf else _GAPS
 

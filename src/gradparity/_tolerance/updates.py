@@ -34,7 +34,11 @@ _ULPS = 2
 _FP32_SLACK = 5e-5
 # A step that is worked out in a low precision passes through about this many roundings.
 _STEP_ROUNDINGS = 4
-ROUNDS = tuple(tuple(Perturbation(seed, 2) for seed in seeds) for seeds in (range(2), range(2, 10)))
+ROUNDS = (
+    tuple(Perturbation(seed, 2) for seed in range(2)),
+    tuple(Perturbation(seed, 2) for seed in range(2, 10)),
+)
+"""The replays that measure a step's noise. The second round runs only if a tensor still fails."""
 _SLICE_SPREAD = 4
 # The share of the change by which the two sides may differ before rounding must be shown.
 _UNEXAMINED_SHARE = 0.05
@@ -69,16 +73,21 @@ class _Measured:
     name: str
     verdict: Verdict
     change: float = 0.0
+    """The norm of the reference's change."""
     excess: float = 0.0
     """The norm of what lies beyond each element's allowance."""
     factor: tuple[float, float] = (0.0, math.inf)
+    """How far a common factor on the change is from 1, and how far it may be."""
     small: Tensor | None = None
     """The ranks' values, if each is within its allowance and yet the change as a whole differs."""
 
 
 @dataclass(frozen=True)
 class UpdateTolerance:
-    """`replays` is `None` where both sides run the same code on each element, in fp32 or finer."""
+    """The rule for updates.
+
+    `replays` is `None` where both sides run the same code on each element, in fp32 or finer.
+    """
 
     before: Tensors
     expected: Tensors
@@ -101,14 +110,15 @@ class UpdateTolerance:
         measured = [self._as_a_whole(looks[index]) for index in range(len(looks))]
         if self.replays is not None:
             for perturbations in ROUNDS:
-                if pending := [t for t in measured if t.excess and not self._verdict(t).passed]:
+                pending = [t for t in measured if t.excess and not self._verdict(t).passed]
+                if pending:
                     self._measure_noise(self.replays, pending, perturbations)
         return [self._verdict(tensor) for tensor in measured]
 
     def _first_looks(
         self, names: Sequence[str], actual: Tensor, before: Tensor, expected: Tensor
     ) -> list[_Measured]:
-        """For each entry of these stacks."""
+        """Judges each entry of these stacks by its elements. An equal stack takes few calls."""
         if not expected.numel():
             return [_Measured(name, Verdict(0.0, _ULPS)) for name in names]
         if not same_bits(actual, expected):
@@ -118,9 +128,8 @@ class UpdateTolerance:
             return [self._first_looks([name], *sides)[0] for name, *sides in apart]
         change = expected.to(torch.promote_types(expected.dtype, torch.float32)) - before
         looks = []
-        for name, size, value in zip(
-            names, _quick_norms(change), _quick_norms(expected), strict=True
-        ):
+        norms = zip(names, _quick_norms(change), _quick_norms(expected), strict=True)
+        for name, size, value in norms:
             allowed = _ULPS * eps(expected.dtype) * value + self._slack(expected.dtype) * size
             resolution = min(allowed / size, _UNEXAMINED_SHARE) if size else None
             looks.append(_Measured(name, Verdict(0.0, _ULPS, resolution=resolution), size))
@@ -160,12 +169,12 @@ class UpdateTolerance:
         return _Measured(name, verdict, size, excess, factor=(abs(distance.offset), allowed_factor))
 
     def _as_a_whole(self, tensor: _Measured) -> _Measured:
-        """See [Note: Small updates]."""
+        """Judges a change that is off only as a whole. See [Note: Small updates]."""
         if tensor.small is None:
             return tensor
         name = tensor.name
         actual = tensor.small
-        expected = self.expected[tensor.name]
+        expected = self.expected[name]
         error = measure(actual, expected).error
         exemption = ""
         if self.replays is None:
@@ -235,21 +244,23 @@ class UpdateTolerance:
         self, actual: Tensor, expected: Tensor, before: Tensor, change: float, stored: torch.dtype
     ) -> tuple[float, float, tuple[float, float]]:
         """The norms of the excess and of the allowance, and the worst element in ULPs."""
-        excess = allowed = 0.0
+        excess = 0.0
+        allowed = 0.0
         worst = (0.0, float(_ULPS))
         for error, allowance, ulp in self._elements(actual, expected, before, change, stored):
             index = (error / allowance).argmax()
             sums = [(error - allowance).relu().square().sum(), allowance.square().sum()]
             at_worst = [error[index] / ulp[index], allowance[index] / ulp[index]]
             over, total, *element = torch.stack(sums + at_worst).tolist()
-            excess = excess + over
-            allowed = allowed + total
+            excess += over
+            allowed += total
             worst = closest(worst, (element[0], element[1]))
         return math.sqrt(excess), math.sqrt(allowed), worst
 
     def _elements(
         self, actual: Tensor, expected: Tensor, before: Tensor, change: float, stored: torch.dtype
     ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Yields each element's error, allowance and ULP, in blocks."""
         # Momentum can cancel, which leaves a small change with the rounding of a typical one.
         typical = change / math.sqrt(expected.numel()) if math.isfinite(change) else 0.0
         for ranks, start, reference in chunks(actual, before, expected):
@@ -257,7 +268,8 @@ class UpdateTolerance:
             of_step = self._slack(stored) * (reference - start).abs().clamp(min=typical)
             alike = (ranks == reference) | (ranks.isnan() & reference.isnan())
             error = (ranks - reference).abs().masked_fill(alike, 0).nan_to_num(math.inf, math.inf)
-            allowance, ulp = (part.nan_to_num(1.0, 1.0) for part in (_ULPS * ulp + of_step, ulp))
+            allowance = (_ULPS * ulp + of_step).nan_to_num(1.0, 1.0)
+            ulp = ulp.nan_to_num(1.0, 1.0)
             yield error.flatten(), allowance.flatten(), ulp.flatten()
 
     def _measure_noise(
@@ -269,7 +281,7 @@ class UpdateTolerance:
         for result in map(replays.perturbed, perturbations):
             for tensor in tensors:
                 name = tensor.name
-                expected = self.expected[tensor.name]
+                expected = self.expected[name]
                 if tensor.small is None:
                     sides = result[name], expected, self.before[name]
                     noise, _, _ = self._excess(*sides, tensor.change, expected.dtype)
@@ -279,6 +291,7 @@ class UpdateTolerance:
                     self.noise[name] = max(self.noise.get(name, 0.0), noise)
 
     def _verdict(self, tensor: _Measured) -> Verdict:
+        """The tensor's verdict, with the noise that has been measured so far."""
         noise = self.noise.get(tensor.name, 0.0)
         if not tensor.excess or not noise:
             return tensor.verdict
@@ -302,7 +315,7 @@ def _ulp(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _quick_norms(stack: Tensor) -> list[float]:
-    """Good enough for a figure in the report, and one pass with no copy."""
+    """Each entry's norm in its own dtype, which takes no copy and is good enough for the report."""
     if not eps(stack.dtype):
         return [0.0] * len(stack)
     sizes = torch.linalg.vector_norm(stack.reshape(len(stack), -1), dim=1).tolist()
@@ -314,4 +327,6 @@ def _in_ulps(worst: float, criterion: tuple[float, float]) -> tuple[float, float
     error, tolerance = criterion
     if math.isinf(error):
         return worst, 0.0
-    return worst, worst * (tolerance / error) if error else max(worst, _ULPS)
+    if not error:
+        return worst, max(worst, _ULPS)
+    return worst, worst * (tolerance / error)

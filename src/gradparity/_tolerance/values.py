@@ -1,13 +1,17 @@
 """The rule for values: each tensor is held to its own measured noise.
 
-Replays are costly, so they are drawn in rounds, and only while a tensor is still in doubt:
+Replays are costly, so they are drawn only while a tensor is still in doubt. It passes at the first
+rule that it meets. The numbers are those of the table in `docs/method.md`.
 
-1. None, for a tensor within the first bound.
-2. The modelled ones, such as the declared precision, one by one.
-3. Two opposite perturbations.
-4. Four strong ones. An error that these cannot reach is a fault, and ends the search for all.
-5. Two more, for an error of about one rounding in the half precision that both sides compute in.
-6. Up to 22 more, in search of jumps. See [Note: Jumps] in `noise.py`.
+1. `_within_first_bound`: a few roundings of fp32, with no replay.
+2. `_against_models`: the modelled replays, such as the declared precision, one by one.
+3. `_against_smooth_noise`: two opposite perturbations.
+4. `_against_one_rounding`: two more, for noise that all four have in half precision.
+5. `_without_jumps`: six more, whose jumps are taken out of the error. See [Note: Jumps].
+6. `_without_jumps` again: 16 more, with what they leave unexplained of each other as the noise.
+
+In fp32, four strong replays come before rule 4 (`_is_beyond_rounding`). An error that even these
+cannot reach is a fault, and ends the search for all tensors.
 """
 
 import math
@@ -108,23 +112,31 @@ class ValueTolerance:
     fixed: Mapping[str, float] = field(default_factory=dict)
     """The user's own relative tolerances, by name."""
     computed_eps: float = 0.0
-    """That of a dtype in which both sides compute, but with other kernels."""
+    """The epsilon of a dtype in which both sides compute, but with other kernels."""
     factor_roundings: int = 1
     """How many roundings can add up to a common factor."""
     own_eps: float = 0.0
-    """That of the dtype in which the reference computes."""
+    """The epsilon of the dtype in which the reference computes."""
     has_failed: bool = False
     """Whether the stage fails whatever this rule finds, so that a search would only cost time."""
 
     def __call__(self, tensors: Iterable[tuple[str, Tensor]]) -> list[Verdict]:
-        looks = self._first_looks(tensors)
-        verdicts = {i: look for i, (_, look) in looks.items() if isinstance(look, Verdict)}
-        pending = {i: look for i, (_, look) in sorted(looks.items()) if isinstance(look, _Pending)}
-        names = {name for name, _ in looks.values()}
+        # By position, since each replica of a tensor comes under the same name.
+        verdicts: dict[int, Verdict] = {}
+        pending: dict[int, _Pending] = {}
+        names = set()
+        for index, (name, look) in sorted(self._first_looks(tensors).items()):
+            names.add(name)
+            if isinstance(look, Verdict):
+                verdicts[index] = look
+            else:
+                pending[index] = look
 
         def decide(judge: Callable[[_Pending], Verdict | None], is_last: bool = False) -> None:
+            """Keeps the verdicts that pass. From the last judge, it keeps those that fail too."""
             for index, tensor in list(pending.items()):
-                if (verdict := judge(tensor)) is not None and (verdict.passed or is_last):
+                verdict = judge(tensor)
+                if verdict is not None and (verdict.passed or is_last):
                     verdicts[index] = verdict
                     del pending[index]
             self.noise.settle(names - {tensor.name for tensor in pending.values()})
@@ -145,21 +157,25 @@ class ValueTolerance:
     def _first_looks(
         self, tensors: Iterable[tuple[str, Tensor]]
     ) -> dict[int, tuple[str, Verdict | _Pending]]:
-        """By position. A tensor has its verdict here if it needs no noise measured."""
+        """Applies rule 1 to each tensor, and returns its name and the outcome by position."""
         expected = self.noise.expected
-        entries = (((i, name), (own, expected[name])) for i, (name, own) in enumerate(tensors))
-        return {
-            index: (name, look)
-            for keys, sides in stacks(entries)
+        entries = (
+            ((index, name), (actual, expected[name]))
+            for index, (name, actual) in enumerate(tensors)
+        )
+        looks = {}
+        for keys, sides in stacks(entries):
+            names = [name for _, name in keys]
             for (index, name), look in zip(
-                keys, self._within_first_bound([name for _, name in keys], *sides), strict=True
-            )
-        }
+                keys, self._within_first_bound(names, *sides), strict=True
+            ):
+                looks[index] = name, look
+        return looks
 
     def _within_first_bound(
         self, names: Sequence[str], actual: Tensor, expected: Tensor
     ) -> Iterator[Verdict | _Pending]:
-        """For each entry of two stacks."""
+        """For each entry of two stacks, its verdict if that needs no noise measured."""
         first = first_bound(expected.dtype)
         elements = expected[0].numel()
         # Integers are not rounded.
@@ -175,12 +191,12 @@ class ValueTolerance:
             error = distance.error / (distance.size or 1.0)
             if not error and actual.dtype == expected.dtype:
                 yield self._as_equal(name, expected.dtype, coarsest, bool(distance.size))
-            elif name in self.fixed or math.isinf(error) or is_close(distance, first):
+            elif name in self.fixed or math.isinf(error) or _is_close(distance, first):
                 equal = self._as_equal(name, expected.dtype, coarsest, has_values=True)
                 verdict = replace(equal, error=error, allowed=equal.tolerance * distance.size)
-                yield (
-                    verdict if distance.size else replace(verdict, sharpness=None, resolution=None)
-                )
+                if not distance.size:
+                    verdict = replace(verdict, sharpness=None, resolution=None)
+                yield verdict
             else:
                 yield _Pending(
                     name=name,
@@ -196,6 +212,7 @@ class ValueTolerance:
     def _as_equal(
         self, name: str, dtype: torch.dtype, coarsest: float, has_values: bool
     ) -> Verdict:
+        """The verdict of a tensor with no error, which still says how large an error could hide."""
         first = first_bound(dtype)
         unit = min(eps(dtype), eps(torch.float32))
         bound = self.fixed.get(name, first)
@@ -216,10 +233,12 @@ class ValueTolerance:
 
     def _against_smooth_noise(self, tensor: _Pending) -> Verdict:
         samples = self.noise.samples(tensor.name, _OPPOSITE)
+        if not samples:
+            return self._judge(tensor, 0.0, [])
+        # The quieter of the two has not jumped. But a small tensor can be quiet by chance.
         pick = min if tensor.is_steady else max
-        smooth = [pick(samples, key=lambda sample: sample.noise)] if samples else []
-        noise = min(max((s.noise for s in smooth), default=0.0), self._most_smooth_noise(tensor))
-        return self._judge(tensor, noise, smooth)
+        smooth = pick(samples, key=lambda sample: sample.noise)
+        return self._judge(tensor, min(smooth.noise, self._most_smooth_noise(tensor)), [smooth])
 
     def _most_smooth_noise(self, tensor: _Pending) -> float:
         """The most noise that is taken to be smooth without a search for jumps."""
@@ -229,6 +248,7 @@ class ValueTolerance:
         return _SMOOTH_UNITS * self.noise.replays.unit * size
 
     def _is_beyond_rounding(self, tensor: _Pending) -> bool:
+        """Whether the strong replays show that no search for jumps could explain the error."""
         if self.noise.replays.unit > _STRONG_NEEDS_UNIT_BELOW:
             return False
         if self._against_noisiest(_OPPOSITE + _STRONG, tensor).passed:
@@ -242,10 +262,11 @@ class ValueTolerance:
         return self._judge(tensor, max((s.noise for s in samples), default=0.0), samples)
 
     def _against_one_rounding(self, tensor: _Pending) -> Verdict:
-        """In half precision, one atomic add in another order soon moves every later rounding.
+        """Allows the noise that four replays all have, up to one rounding.
 
-        So does each replay. Noise that all of them have, up to one rounding, is no jump. Only a
-        share of it counts, so that this allows no more than the search would.
+        In half precision, one atomic add in another order soon moves every later rounding, and so
+        does each replay. Noise that all of them have is no jump. Only a share of it counts, so that
+        this allows no more than the search would.
         """
         samples = self.noise.samples(tensor.name, _BEFORE_SEARCH)
         quietest = min((sample.noise for sample in samples), default=0.0)
@@ -260,12 +281,12 @@ class ValueTolerance:
         last one allows what the replays leave of each other, as they leave of the ranks' error.
         """
         samples = self.noise.samples(tensor.name, perturbations)
-        quietest = quantile(
-            [s.noise for s in samples], 0 if tensor.is_steady else _UNSTEADY_QUANTILE
-        )
+        share = 0 if tensor.is_steady else _UNSTEADY_QUANTILE
+        quietest = quantile([sample.noise for sample in samples], share)
         smooth = min(quietest, self._most_smooth_noise(tensor))
         jumps = jumped(samples, max(smooth, tensor.least_noise))
-        noise = leftover_noise(samples, jumps) if _SEARCH[-1] in perturbations else smooth
+        is_full_search = _SEARCH[-1] in perturbations
+        noise = leftover_noise(samples, jumps) if is_full_search else smooth
         as_it_is = self._judge(tensor, noise, samples)
         left = unexplained(tensor.sketch, jumps)
         if as_it_is.passed or left > _LEFT_BY_JUMPS:
@@ -315,7 +336,10 @@ class ValueTolerance:
         )
 
     def _allowed_factor(self, tensor: _Pending, noise: float, samples: Sequence[Sample]) -> float:
-        """Rounding scatters. An error along the tensor is a fault, even inside the noise."""
+        """How far a common factor may be from 1.
+
+        Rounding scatters, so an error along the tensor is a fault, even inside the noise.
+        """
         distance = tensor.distance
         is_noise_rounded_to_zero = math.isclose(distance.offset, -1) and 2 * noise >= distance.size
         if tensor.elements < FEW_ELEMENTS or not distance.size or is_noise_rounded_to_zero:
@@ -342,13 +366,15 @@ def exactly(expected: Tensors, tensors: Iterable[tuple[str, Tensor]]) -> list[Ve
     """The rule for values that were copied, not computed."""
     verdicts = []
     for name, actual in tensors:
-        same = same_bits(actual.to(expected[name].device), expected[name]) or not actual.numel()
-        distance = None if same else measure(actual, expected[name])
-        verdicts.append(Verdict(distance.error / (distance.size or 1.0) if distance else 0.0, 0.0))
+        error = 0.0
+        if not same_bits(actual.to(expected[name].device), expected[name]) and actual.numel():
+            distance = measure(actual, expected[name])
+            error = distance.error / (distance.size or 1.0)
+        verdicts.append(Verdict(error, 0.0))
     return verdicts
 
 
-def is_close(distance: Distance, bound: float) -> bool:
+def _is_close(distance: Distance, bound: float) -> bool:
     """Whether an error passes with no noise measured."""
     if distance.error > bound * distance.size or distance.worst_slice > _SLICE_SPREAD * bound:
         return False
@@ -382,6 +408,7 @@ def _dust(slices: Slices) -> Tensor:
 
 
 def _have_values(stack: Tensor) -> list[bool]:
+    """For each entry of the stack, whether any element is not zero."""
     rows = stack.reshape(len(stack), stack[0].numel())
     # Nearly always settled by the first elements, which spares a pass over a large tensor.
     found = rows[:, :64].any(1).tolist()
