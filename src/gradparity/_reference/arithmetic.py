@@ -42,13 +42,12 @@ class Arithmetic:
             cast = _castable(plain, self.keep) if self.param_dtype is not None else {}
             move = mover(self.perturbation, self.unit) if self.perturbation else None
             if move is not None:
-                # The others are moved on the way to their working copy, which spares a whole copy.
-                in_place = {
-                    f"{name} {index}": part
-                    for name, param in plain.params.items()
-                    if name not in cast
-                    for index, part in enumerate(_movable(param))
-                }
+                # One that is cast is moved on the way to its working copy, which saves a copy.
+                in_place = {}
+                for name, param in plain.params.items():
+                    if name not in cast:
+                        for index, part in enumerate(_movable(param)):
+                            in_place[f"{name} {index}"] = part
                 stack.enter_context(restoring(in_place))
                 for values in in_place.values():
                     move(values)
@@ -70,7 +69,7 @@ class Arithmetic:
             yield
 
     def for_summing(self, grad: Tensor) -> Tensor:
-        """A working copy's gradients add up in the reduce dtype."""
+        """Widens a working copy's gradient to fp32, unless it is reduced in half precision."""
         is_wide = self.reduce_dtype is None or self.reduce_dtype.itemsize != 2
         if self.param_dtype is not None and is_wide:
             return grad.to(torch.promote_types(grad.dtype, torch.float32))
@@ -82,9 +81,8 @@ class Arithmetic:
             return None if keeps_inputs else partial(_enter_unit, self.param_dtype)
         if name not in self.units or is_root:
             return None
-        return partial(
-            _enter_unit, self.param_dtype if self.units[name] == self.param_dtype else None
-        )
+        dtype = self.param_dtype if self.units[name] == self.param_dtype else None
+        return partial(_enter_unit, dtype)
 
 
 def _enter_unit(dtype: torch.dtype | None, module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -121,7 +119,8 @@ def cast_params(
         for param in params:
             data = param.data
             if move is not None:
-                for part in _movable(data := cloned(data)):
+                data = cloned(data)
+                for part in _movable(data):
                     move(part)
             data = in_dtype(data, dtype)
             _swap(param, data, None if grad_dtype(param) is None else data.dtype)
@@ -141,12 +140,12 @@ def _castable(plain: PlainModel, keep: Collection[str]) -> dict[str, nn.Paramete
 
 
 def _movable(param: Tensor) -> list[Tensor]:
-    """Of a quantized weight, the scales and not the codes."""
+    """The memory that a perturbation moves. Of a quantized weight, the scales and not the codes."""
     return [part for part in memory_of(param) if part.itemsize > 1]
 
 
 def grad_dtype(param: Any) -> torch.dtype | None:
-    """`None` if the gradient may have any."""
+    """The dtype that the parameter's gradient must have, or `None` if it may have any."""
     kind: torch.dtype | None = param.grad_dtype
     return kind
 

@@ -60,7 +60,7 @@ class Setting(NamedTuple):
         return cls(autocast, flags.read_flags(), flags.read_default_device())
 
     def only_switched(self) -> Setting:
-        """Without the flags that still hold, so that a replay may choose those itself."""
+        """Drops the flags that have their present values, so that a replay may choose those."""
         present = flags.read_flags()
         return self._replace(flags={k: v for k, v in self.flags.items() if present.get(k) != v})
 
@@ -204,8 +204,10 @@ class CallReplayer(Replayer):
                 outputs = tensors_by_place(repeat.function(*args, **kwargs))
             if not repeat.is_earlier or repeat.output_grads:
                 drawn = self._draws_since(before)
-                end.drew_earlier |= repeat.is_earlier and bool(drawn)
-                end.draws = end.draws or ({} if repeat.is_earlier else drawn)
+                if repeat.is_earlier:
+                    end.drew_earlier |= bool(drawn)
+                elif not end.draws:
+                    end.draws = drawn
         return outputs
 
     def _backward(
@@ -228,7 +230,7 @@ class CallReplayer(Replayer):
 
 
 def _like(output: Tensor, grad: Tensor, factor: float) -> Tensor:
-    """As a DTensor, if the output is one."""
+    """`grad * factor` in the form of `output`, so as a DTensor if that is one."""
     if plain_data(output).shape != grad.shape:
         raise RuntimeError("The ranks hold only a part of this output, as a plain tensor.")
     with torch.no_grad():
@@ -238,6 +240,6 @@ def _like(output: Tensor, grad: Tensor, factor: float) -> Tensor:
 
 
 def _first_order_loss(roots: Sequence[Tensor], grads: Sequence[Tensor]) -> float:
-    """Changes with the outputs as the program's loss does, which we cannot call."""
+    """Stands in for the program's loss, which we cannot call. It has the same gradient."""
     pairs = zip(map(plain_data, roots), map(plain_data, grads), strict=True)
     return float(sum((root * grad).real.sum(dtype=torch.float32) for root, grad in pairs))

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gradparity._compat import is_instance, patched, uncompiled
 from gradparity._launch.compat import read_flags, write_flags
-from gradparity._shards.compat import is_dtensor, is_linear, memory_of
+from gradparity._shards.compat import is_dtensor, is_fsdp2_module, is_linear, memory_of
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 Dropout = nn.modules.dropout._DropoutNd
@@ -35,7 +35,7 @@ def on_unscale(notify: Callable[[], None]) -> Iterator[None]:
 
     kinds = [GradScaler]
     with ExitStack() as stack:
-        for kind in kinds:
+        for kind in kinds:  # The list grows, until it has all subclasses.
             kinds += kind.__subclasses__()
             if "_unscale_grads_" in vars(kind):
                 stack.enter_context(patched(kind, "_unscale_grads_", wrap))
@@ -71,11 +71,14 @@ def _sync_flags(model: Any) -> Iterator[tuple[object, str]]:
     for module in model.modules():
         if is_instance(module, _REPLICATE, "DDP"):
             yield sys.modules[_REPLICATE].replicate.state(module), "_no_sync"
-        elif is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
+        elif is_fsdp2_module(module):
             state = module._get_fsdp_state()
-            groups = getattr(state, "_fsdp_param_groups", None)  # one group in torch 2.11
-            for group in filter(None, [state._fsdp_param_group] if groups is None else groups):
-                yield from ((group, "reduce_grads"), (group, "all_reduce_grads"))
+            groups = getattr(state, "_fsdp_param_groups", None)
+            if groups is None:  # torch 2.11 has only one
+                groups = [state._fsdp_param_group]
+            for group in filter(None, groups):
+                yield group, "reduce_grads"
+                yield group, "all_reduce_grads"
 
 
 def write_count(tensor: Tensor) -> int:
@@ -112,7 +115,8 @@ def set_tf32(enabled: bool) -> None:
     """Turns TF32 on or off for CUDA's matmuls, convolutions and recurrent layers."""
     backends: Any = torch.backends
     # Through the older switches too: their getters raise once the newer ones contradict them.
-    backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = enabled
+    backends.cuda.matmul.allow_tf32 = enabled
+    backends.cudnn.allow_tf32 = enabled
     for switch in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn):
         switch.fp32_precision = "tf32" if enabled else "ieee"
 
@@ -158,7 +162,7 @@ class ShiftedLogSoftmax(TorchDispatchMode):
 
 
 def step_hooks(optimizer: Any) -> list[Callable[..., Any]]:
-    """Those that are registered on it, to run before and after its step."""
+    """The hooks that are registered on this optimizer, to run before and after its step."""
     kinds = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
     return [hook for kind in kinds for hook in vars(optimizer).get(kind, {}).values()]
 
@@ -188,7 +192,10 @@ def before_any_step(notify: Callable[[Any], None]) -> Any:
 
 @contextmanager
 def in_backward_too(mode: Any) -> Iterator[None]:
-    """`backward` is a torch function itself, and so would run with the mode taken off."""
+    """Keeps a function mode on during backward.
+
+    `backward` is a torch function itself, and so would run with the mode taken off.
+    """
 
     def wrap(run: Callable[..., Any]) -> Callable[..., Any]:
         def in_mode(*args: Any, **kwargs: Any) -> Any:
@@ -207,13 +214,16 @@ def uses_inductor() -> bool:
 
 
 def keeping_versions(tensors: Iterable[Tensor]) -> Any:
-    """A program's graph may outlive an update, as a GAN's does, and must not notice our writes."""
+    """A context that puts the tensors' version counters back.
+
+    A program's graph may outlive an update, as a GAN's does, and must not notice our writes.
+    """
     versioned = tuple(tensor for tensor in tensors if not tensor.is_inference())
     return torch.autograd.grad_mode._unsafe_preserve_version_counter(versioned)
 
 
 def blank_copy(optimizer: Any) -> Any:
-    """With its settings, but without its hooks or the `step` that a scheduler has bound to it."""
+    """Copies an optimizer without its hooks or the `step` that a scheduler has bound to it."""
     twin = object.__new__(type(optimizer))
     vars(twin).update({name: value for name, value in vars(optimizer).items() if name != "step"})
     twin._optimizer_step_pre_hooks = OrderedDict()
@@ -222,21 +232,21 @@ def blank_copy(optimizer: Any) -> Any:
 
 
 def drop_gathered_weights(model: nn.Module) -> None:
-    """After a forward with no backward, FSDP2's root would go on using the weights of before."""
+    """Reshards FSDP2's units. After a forward with no backward, the root keeps its old weights."""
     for module in model.modules():
-        if is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
+        if is_fsdp2_module(module):
             state = module._get_fsdp_state()  # type: ignore[operator]
             if state._is_root is not None:
                 module.reshard()  # type: ignore[operator]
 
 
 def reduce_dtype(model: nn.Module) -> torch.dtype | None:
-    """The coarsest in which FSDP sums the model's gradients, if it has a policy."""
+    """The coarsest dtype in which FSDP sums the model's gradients, if it has a policy."""
     policies: list[Any] = []
     for module in model.modules():
-        if is_instance(module, "torch.distributed.fsdp", "FSDPModule"):
+        if is_fsdp2_module(module):
             policies.append(module._get_fsdp_state()._mp_policy)  # type: ignore[operator]
         elif is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
             policies.append(module.mixed_precision)
-    dtypes = filter(None, (each.reduce_dtype or each.param_dtype for each in policies))
+    dtypes = filter(None, (policy.reduce_dtype or policy.param_dtype for policy in policies))
     return min(dtypes, key=lambda dtype: dtype.itemsize, default=None)

@@ -26,7 +26,7 @@ _RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
 class Mask(NamedTuple):
-    """One that would have been drawn. The shape is that of this process's part of the input."""
+    """A mask that would have been drawn. `shape` is that of this process's part of the input."""
 
     rate: float
     shape: tuple[int, ...]
@@ -47,7 +47,7 @@ class DropoutOff(TorchFunctionMode):
         kwargs = kwargs or {}
         position, keyword = _RATES.get(func, (None, ""))
         if func in _RECURRENT:  # Of their arguments, only the rate is a float.
-            position = next((i for i, each in enumerate(args) if type(each) is float), None)
+            position = next((i for i, arg in enumerate(args) if type(arg) is float), None)
         rate = 0.0
         if keyword in kwargs:
             rate = kwargs[keyword]
@@ -61,6 +61,6 @@ class DropoutOff(TorchFunctionMode):
 
 
 def layer_rates(model: nn.Module) -> set[Mask]:
-    """Those of its dropout layers, which a compiled model does not report as it runs."""
-    layers = (each for each in model.modules() if isinstance(each, compat.Dropout))
+    """The rates of the dropout layers, which a compiled model does not report as it runs."""
+    layers = (module for module in model.modules() if isinstance(module, compat.Dropout))
     return {Mask(layer.p, ()) for layer in layers if layer.training and layer.p}

@@ -47,10 +47,10 @@ class Clipping(NamedTuple):
 class FirstValue(NamedTuple):
     error: float
     ranks: tuple[int, ...]
-    """Those that differ, or none for all."""
+    """The ranks whose value differs. Empty stands for all."""
     is_zero_on_ranks: bool
     draws: frozenset[DrawId]
-    """Those that the reference's own value comes from."""
+    """The draws that the reference's value comes from."""
 
 
 @dataclass(kw_only=True)
@@ -83,14 +83,14 @@ class OwnUpdate:
     handed: Handed
     width: Width
     first_values: Mapping[str, FirstValue]
-    """Those that it had otherwise than the ranks."""
+    """The first values that were not the ranks'."""
     draws: Collection[DrawId]
-    """Those that it made before its first update."""
+    """The draws that it made before its first update."""
     idle: Collection[str]
     """The tensors that nothing trains, and that perhaps nothing reads."""
     written_weights: Tensors
     written_buffers: Tensors
-    """After its last call."""
+    """The buffers that it has changed after its last call."""
 
 
 class Stop(NamedTuple):
@@ -100,7 +100,9 @@ class Stop(NamedTuple):
     changed: Tensors
 
 
-class Program(Protocol):
+class PausedProgram(Protocol):
+    """The program as the checker sees it, while it waits just before an update."""
+
     def run_update(self, grads: Tensors, skipped: bool) -> None:
         """Lets the optimizer step on these gradients."""
 
@@ -111,7 +113,7 @@ class Program(Protocol):
 class FoundReference(ReferenceModel):
     plain: WrappedModel
     replayer: CallReplayer
-    program: Program
+    program: PausedProgram
     own: OwnUpdate
     """The update that is being judged."""
     next: Stop | None = None
@@ -122,7 +124,7 @@ class FoundReference(ReferenceModel):
     _has_stepped: bool = False
 
     @classmethod
-    def of(cls, program: Program, own: OwnUpdate, device: torch.device) -> FoundReference:
+    def of(cls, program: PausedProgram, own: OwnUpdate, device: torch.device) -> FoundReference:
         plain = WrappedModel(own.model, own.names, device, own.read_slots, own.facts, (), None)
         return cls(
             device=device,
@@ -229,7 +231,7 @@ class FoundReference(ReferenceModel):
         blank = compat.blank_copy(optimizer)
         # One object for all updates: the state of a replica that has drifted refers to it.
         twin = self._twins.setdefault(id(optimizer), blank)
-        vars(twin).update({key: _own_copy(value) for key, value in vars(blank).items()})
+        vars(twin).update({key: _separate_copy(value) for key, value in vars(blank).items()})
         twin.param_groups = []
         twin.state = defaultdict(dict)
         for group in optimizer.param_groups:
@@ -243,17 +245,20 @@ class FoundReference(ReferenceModel):
         return twin
 
 
-def _own_copy(value: Any) -> Any:
-    """Of an attribute that an optimizer's step may change in place."""
+def _separate_copy(value: Any) -> Any:
+    """Copies an attribute that an optimizer's step may change in place."""
     if isinstance(value, Tensor) and not isinstance(value, nn.Parameter):
         return value.clone()
     if type(value) is list:
-        return list(map(_own_copy, value))
+        return list(map(_separate_copy, value))
     return value
 
 
 def _holds_others(optimizer: Any) -> bool:
-    """A copy of it would step those too, as that of torchtitan's `OptimizersContainer` would."""
+    """Whether it keeps other optimizers or a model, as torchtitan's `OptimizersContainer` does.
+
+    A copy of such an optimizer would step those too.
+    """
     level = [v for k, v in vars(optimizer).items() if k not in ("state", "param_groups")]
     held = list(level)
     for _ in range(_DEEPEST_HOLDER):
@@ -263,11 +268,14 @@ def _holds_others(optimizer: Any) -> bool:
 
 
 def _plain_copy(key: str, value: Any, slot: Slot) -> Any:
+    """Copies one entry of an optimizer's state, in the shape of the plain parameter."""
     if not isinstance(value, Tensor):
         return copy.deepcopy(value)
     if not is_plain(value):
         return cloned(local_part(value))
-    shard = slot.alongside(value) if key != "step" and not value.is_sparse else None
+    shard = None
+    if key != "step" and not value.is_sparse:
+        shard = slot.alongside(value)
     if shard is None and is_dtensor(value):
         shard = shard_of(value)
     return value.clone() if shard is None else whole({key: shard})[key].clone()

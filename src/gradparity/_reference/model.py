@@ -62,17 +62,18 @@ class ReferenceModel(ABC):
         """Takes over `values`, but keeps its own view of which parameters have no gradient."""
         for name, param in self.plain.params.items():
             param.grad = None
-            if name in with_gradient:
-                value = values.get(name)
-                dtype = grad_dtype(param) or (param if value is None else value).dtype
-                grad = (
-                    torch.zeros_like(param, dtype=dtype, requires_grad=False)
-                    if not is_quantized(param)
-                    else torch.zeros(param.shape, dtype=dtype, device=param.device)
-                )
-                grad = grad if value is None else grad.copy_(value)
-                sparse = self.replayer.sparse.get(name)
-                param.grad = grad.to_sparse(sparse) if sparse else grad
+            if name not in with_gradient:
+                continue
+            value = values.get(name)
+            dtype = grad_dtype(param) or (param if value is None else value).dtype
+            if is_quantized(param):
+                grad = torch.zeros(param.shape, dtype=dtype, device=param.device)
+            else:
+                grad = torch.zeros_like(param, dtype=dtype, requires_grad=False)
+            if value is not None:
+                grad.copy_(value)
+            sparse = self.replayer.sparse.get(name)
+            param.grad = grad.to_sparse(sparse) if sparse else grad
 
     def update(self, random: RandomState) -> None:
         set_random_state(random, self.device)
@@ -91,8 +92,9 @@ class ReferenceModel(ABC):
 
     def states(self) -> States:
         """The optimizers' live state, by the parameter's name."""
-        optimizers = map(unwrapped, self.optimization.optimizers)
-        by_id = {id(p): state for o in optimizers for p, state in getattr(o, "state", {}).items()}
+        by_id: dict[int, Any] = {}
+        for optimizer in map(unwrapped, self.optimization.optimizers):
+            by_id |= {id(p): state for p, state in getattr(optimizer, "state", {}).items()}
         return {n: dict(by_id[id(p)]) for n, p in self.plain.params.items() if id(p) in by_id}
 
     def group_of(self, name: str) -> Any:
@@ -115,7 +117,7 @@ class ReferenceModel(ABC):
     def aside(self) -> Iterator[None]:
         """Undoes what a repeated hook or update does to buffers, attributes and the optimizers."""
         state = self.save_optimizers(deep=False)
-        schedulers = [(each, dict(vars(each))) for each in self.optimization.schedulers]
+        schedulers = [(s, dict(vars(s))) for s in self.optimization.schedulers]
         try:
             with self.plain.keeping_state():
                 yield
@@ -139,7 +141,7 @@ class ReferenceModel(ABC):
 
 @dataclass(frozen=True)
 class OptimizerState:
-    """Unlike a state dict, this is not cast to the parameters' dtype on its way back."""
+    """A saved state. Unlike a state dict, it is not cast to the parameters' dtype when restored."""
 
     saved: list[tuple[Any, dict[str, Any], list[Any], dict[Any, Any]]]
     """For each optimizer: itself, its attributes, its groups and its state."""
@@ -150,7 +152,7 @@ class OptimizerState:
         saved = []
         for optimizer in optimization.optimizers:
             groups = [_copied(group, deep) for group in optimizer.param_groups]
-            state = {param: _copied(own, deep) for param, own in optimizer.state.items()}
+            state = {param: _copied(entries, deep) for param, entries in optimizer.state.items()}
             saved.append((optimizer, dict(vars(optimizer)), groups, state))
         return cls(saved, deep)
 
@@ -164,7 +166,8 @@ class OptimizerState:
     def restore_state(self) -> None:
         for optimizer, _, _, state in self.saved:
             optimizer.state.clear()
-            optimizer.state.update({param: _copied(own, self.deep) for param, own in state.items()})
+            for param, entries in state.items():
+                optimizer.state[param] = _copied(entries, self.deep)
 
 
 def _copied(entries: Any, deep: bool) -> Any:
@@ -180,8 +183,10 @@ def _deep_copy(value: Any) -> Any:
 def _is_well_conditioned(optimizer: Any) -> bool:
     if type(optimizer) is torch.optim.SGD:
         return True
+    if type(optimizer) not in [getattr(torch.optim, name) for name in _ADAPTIVE]:
+        return False
     # A decay that is added to the gradient can cancel it, and the rest is then magnified.
-    return type(optimizer) in [getattr(torch.optim, name) for name in _ADAPTIVE] and not any(
+    return not any(
         group.get("weight_decay") and not group.get("decoupled_weight_decay")
         for group in optimizer.param_groups
     )

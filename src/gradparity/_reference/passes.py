@@ -57,7 +57,7 @@ class End:
     buffers_by_micro_batch: list[dict[str, Tensor]] = field(default_factory=list)
     attributes: Attributes = field(default_factory=list)
     params: dict[str, Tensor] = field(default_factory=dict)
-    """Those that forward writes to."""
+    """The parameters that forward writes to."""
     draws: Draws = field(default_factory=dict)
     drew_earlier: bool = False
     """Whether a program's call from an earlier update drew any."""
@@ -114,7 +114,7 @@ def in_reference() -> Iterator[None]:
 
 
 class Replayer(ABC):
-    """A pass leaves the model as it was, so that it can be repeated any number of times."""
+    """Runs passes. Each leaves the model as it was, so it can be repeated any number of times."""
 
     def __init__(self, plain: PlainModel) -> None:
         self.plain = plain
@@ -153,7 +153,10 @@ class Replayer(ABC):
         *,
         backward: bool = True,
     ) -> Pass:
-        """`perturbation` moves the terms of sums whose order the ranks change."""
+        """Runs each data rank's pass, and takes the mean of their gradients.
+
+        `perturbation` moves the terms of the sums whose order the ranks change.
+        """
         mean = Mean(len(starts), arithmetic.reduce_dtype)
         ends: list[End] = []
         with (
@@ -163,12 +166,12 @@ class Replayer(ABC):
             self.dropout_off.applied() if self.dropout_off else nullcontext(),
         ):
             for start in starts:
-                own = perturbation and replace(
-                    perturbation, seed=hash((perturbation.seed, len(ends)))
-                )
+                for_rank = None
+                if perturbation is not None:
+                    for_rank = replace(perturbation, seed=hash((perturbation.seed, len(ends))))
                 with restoring(self._written_values()):
-                    grads, end = self._one_rank(start, arithmetic, ends, own, backward)
-                move = mover(own, 0.0) if own is not None and len(starts) > 1 else None
+                    grads, end = self._one_rank(start, arithmetic, ends, for_rank, backward)
+                move = mover(for_rank, 0.0) if for_rank is not None and len(starts) > 1 else None
                 for name in list(grads):  # one by one, so that they are never all widened at once
                     grad = arithmetic.for_summing(grads.pop(name))
                     if move is not None:
@@ -256,14 +259,14 @@ class Replayer(ABC):
     def _generators(self, state: RandomState) -> dict[str, Any]:
         if state.numpy is None:  # The rank had not imported it, so ours was left as it was.
             state = random_state(self.plain.device)
-        own = generator_states(self.plain.model, self.plain.names)
+        of_modules = generator_states(self.plain.model, self.plain.names)
         named = {
             "torch": state.cpu,
             "CUDA": state.cuda,
             "Python": state.python,
             "numpy": state.numpy,
         }
-        return {name: value for name, value in (named | own).items() if value is not None}
+        return {name: value for name, value in (named | of_modules).items() if value is not None}
 
 
 class Share(NamedTuple):
@@ -342,7 +345,11 @@ def _as_bytes(state: Any) -> bytes:
 
 
 def perturb_terms_of_small_biases(loss: Tensor, perturbation: Perturbation) -> None:
-    """A bias's gradient is a sum over rows. Under an L1 loss, its terms ignore the weights."""
+    """Perturbs the terms that backward sums into the gradient of each small parameter.
+
+    A bias's gradient is a sum over rows. Under an L1 loss those terms do not depend on the weights,
+    so perturbing the weights would show no noise in it.
+    """
 
     def perturbed(grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
         copies = tuple(grad if grad is None or grad.is_sparse else grad.clone() for grad in grads)

@@ -41,7 +41,7 @@ class Quiet:
                 self.has_unmatched_draws |= not module.track_running_stats
                 saved = saved | {"training": False}
             attributes.append(saved)
-        batches = [[self._repeat(each, links) for each in batch] for batch in start.micro_batches]
+        batches = [[self._repeat(call, links) for call in batch] for batch in start.micro_batches]
         return replace(start, micro_batches=batches, attributes=attributes, remainder={})
 
     def _repeat(self, repeat: Repeat, links: Mapping[str, Link | None]) -> Repeat:
@@ -62,14 +62,16 @@ class Quiet:
         ):
             yield
 
-    def from_the_ranks(self, own: Tensor, index: int, link: Link | None) -> Tensor:
+    def from_the_ranks(self, values: Tensor, index: int, link: Link | None) -> Tensor:
+        """The ranks' draws with this index, joined by row. Else the reference's `values`."""
+
         def read(source: Any) -> Tensor | None:
             drawn = list(self._drawn.get(tag_of(source.key), {}).values())
             return drawn[index] if index < len(drawn) else None
 
-        joined = None if link is None else link.join(own, read)
+        joined = None if link is None else link.join(values, read)
         self.has_unmatched_draws |= joined is None
-        return own if joined is None else joined
+        return values if joined is None else joined
 
 
 def tag_of(key: tuple[int, int]) -> str:

@@ -63,9 +63,9 @@ def _outputs(model: nn.Module, batch: Any) -> list[Tensor]:
         output = model(**batch)
     else:
         output = model(*batch) if isinstance(batch, tuple | list) else model(batch)
-    own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    if own is not None:
-        output = own
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if loss is not None:
+        output = loss
     outputs = [tensor for tensor in tensors_in(output) if tensor.is_floating_point()]
     if not outputs:
         raise TypeError(
@@ -118,12 +118,14 @@ class Optimization:
 
     @property
     def scheduler_as_given(self) -> Any:
-        schedulers = list(self.schedulers)
-        return schedulers if len(schedulers) > 1 else next(iter(schedulers), None)
+        if not self.schedulers:
+            return None
+        return self.schedulers[0] if len(self.schedulers) == 1 else list(self.schedulers)
 
     def require_hook_for_metrics(self, after_step: object) -> None:
         for scheduler in self.schedulers:
-            if (needed := _step_needs(scheduler)) and after_step is None:
+            needed = _step_needs(scheduler)
+            if needed and after_step is None:
                 raise TypeError(
                     f"optim gives a {type(scheduler).__name__}, whose step needs {needed!r}, which "
                     "only you know. Step it in after_step, as in "
@@ -131,15 +133,14 @@ class Optimization:
                 )
 
     def held(self) -> list[Tensor]:
-        groups = (group for optimizer in self.optimizers for group in optimizer.param_groups)
-        return [param for group in groups for param in group["params"]]
+        return [param for optimizer in self.optimizers for param in parameters_of(optimizer)]
 
     def step(self) -> None:
         for optimizer in self.optimizers:
             optimizer.step()
 
     def schedule(self) -> None:
-        """One whose step needs an argument, such as a metric, is left to `after_step`."""
+        """Steps the schedulers. One that needs an argument is left to `after_step`."""
         for scheduler in itertools.filterfalse(_step_needs, self.schedulers):
             with warnings.catch_warnings():
                 # After a skipped step the scheduler warns, wrongly, of the order of calls.
@@ -161,11 +162,18 @@ class Optimization:
         was_written = has_grads and self.gradient_writes() != writes
         if not was_written or any(grad.any() for grad in grads):
             for optimizer in self.optimizers:
-                optimizer.zero_grad(**{} if set_to_none else {"set_to_none": False})
+                if set_to_none:
+                    optimizer.zero_grad()  # Not every optimizer takes the argument.
+                else:
+                    optimizer.zero_grad(set_to_none=False)
         held_ids = set(map(id, held))
         for param in params:
             if id(param) not in held_ids:
                 param.grad = None
+
+
+def parameters_of(optimizer: Any) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def make_optimization(
@@ -174,9 +182,9 @@ def make_optimization(
     """`inner` is the plain model inside `model`, for a factory that reaches for what DDP hides."""
     parameters = positional_parameters(optim)
     if not parameters or parameters[0].name != "model":
-        return as_optimization(_call_with_parameters(optim, model), "optim")
+        return _from_optim(_call_with_parameters(optim, model))
     try:
-        return as_optimization(optim(model), "optim")
+        return _from_optim(optim(model))
     except (AttributeError, LookupError, TypeError) as error:
         if inner is model or inner not in model.modules():
             raise
@@ -184,7 +192,7 @@ def make_optimization(
             f"optim raised {type(error).__name__} on the wrapped model ({error}), so it was given "
             "the plain model inside."
         )
-    return replace(as_optimization(optim(inner), "optim"), note=note)
+    return replace(_from_optim(optim(inner)), note=note)
 
 
 def _call_with_parameters(optim: Callable[..., Any], model: nn.Module) -> Any:
@@ -201,11 +209,10 @@ def _call_with_parameters(optim: Callable[..., Any], model: nn.Module) -> Any:
 
 
 def as_optimization(made: Any, argument: str) -> Optimization:
-    """An object's type says whether it is an optimizer or a scheduler, not its position."""
-    groups = made if isinstance(made, tuple | list) else [made]
-    parts = [
-        p for g in groups for p in (g if isinstance(g, tuple | list) else [g]) if p is not None
-    ]
+    """Sorts what the user's `argument` gave into optimizers and schedulers, by their attributes."""
+    parts = []
+    for group in _listed(made):
+        parts += [part for part in _listed(group) if part is not None]
     optimizers = [part for part in parts if hasattr(part, "param_groups")]
     schedulers = [part for part in parts if not hasattr(part, "param_groups")]
     if not optimizers or not all(hasattr(part, "step") for part in parts):
@@ -213,10 +220,19 @@ def as_optimization(made: Any, argument: str) -> Optimization:
             f"{argument} must give an optimizer or (optimizer, scheduler), where each may also be "
             f"a list; got {type(made).__name__}."
         )
-    if argument == "optim":  # The ranks' own may be stepped by their own `step`.
-        for optimizer in optimizers:
-            _require_no_closure(optimizer)
     return Optimization(optimizers, schedulers)
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, tuple | list) else [value]
+
+
+def _from_optim(made: Any) -> Optimization:
+    """Unlike those of a `Setup`, which may have its own `step`, these must need no closure."""
+    optimization = as_optimization(made, "optim")
+    for optimizer in optimization.optimizers:
+        _require_no_closure(optimizer)
+    return optimization
 
 
 def _require_no_closure(optimizer: Any) -> None:

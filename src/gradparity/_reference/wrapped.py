@@ -29,7 +29,7 @@ def whole(state: Shards) -> dict[str, Tensor]:
 
 
 def whole_view(shard: Shard) -> Tensor | None:
-    """The same, sharing its memory. FSDP1 keeps it flat, in the order of memory."""
+    """The whole tensor, sharing the shard's memory. FSDP1 keeps it flat, in the order of memory."""
     if shard.data is None or shard.span is None:
         return shard.data
     order = shard.order or tuple(range(len(shard.shape)))
@@ -38,7 +38,7 @@ def whole_view(shard: Shard) -> Tensor | None:
 
 
 def read_attributes(modules: Iterable[nn.Module]) -> ModuleAttributes:
-    """Modes, counts and caches. The state of a wrapper is its own, and must not be put back."""
+    """Copies modes, counts and caches. A wrapper's state is left out: it must not be put back."""
     found: ModuleAttributes = {}
     for module in modules:
         found[module] = {"training": module.training}
@@ -74,12 +74,9 @@ def write_attributes(attributes: ModuleAttributes) -> None:
 
 
 def _has_form_of(tensor: Tensor, other: Tensor) -> bool:
-    is_alike = (tensor.shape, tensor.dtype, tensor.device) == (
-        other.shape,
-        other.dtype,
-        other.device,
-    )
-    return is_alike and tensor.is_contiguous() and not tensor.is_inference()
+    if (tensor.shape, tensor.dtype, tensor.device) != (other.shape, other.dtype, other.device):
+        return False
+    return tensor.is_contiguous() and not tensor.is_inference()
 
 
 class WrappedModel(PlainModel):
@@ -113,7 +110,7 @@ class WrappedModel(PlainModel):
             compat.drop_gathered_weights(self.model)
 
     def take_grads(self) -> Iterator[tuple[str, Tensor]]:
-        """Leaves the models without any."""
+        """Yields the judged gradients, and leaves the models without any."""
         for name, slot in self._read_slots().items():
             if slot.flat is None:
                 grad = slot.trained.grad

@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,16 +18,6 @@ from gradparity._shards.plain import generator_states, load_generator_states
 _STAYS_ON_GPU = 1 << 16
 
 
-class _Borrowed(NamedTuple):
-    """A parameter or a buffer, and all that is put back besides its values."""
-
-    tensor: Tensor
-    data: Tensor
-    grad: Tensor | None
-    requires_grad: bool
-    attributes: dict[str, Any]
-
-
 @contextmanager
 def borrowing(model: nn.Module, device: torch.device | None) -> Iterator[None]:
     """Lets the block move, wrap and train `model` on `device`, and puts it back afterwards.
@@ -37,18 +27,15 @@ def borrowing(model: nn.Module, device: torch.device | None) -> Iterator[None]:
     """
     modules = [(m, type(m), _with_copied_containers(vars(m))) for m in model.modules()]
     generators = generator_states(model, Names())
-    tensors: list[_Borrowed] = []
+    tensors: list[tuple[Tensor, Tensor, Any]] = []
     saved: dict[int, Tensor] = {}
     for tensor in (*model.parameters(), *model.buffers()):
         if compat.is_plain(tensor) and not tensor.is_meta:
             # What moves to the device leaves its old memory as it is.
             if device in (None, tensor.device):
                 saved[len(tensors)] = tensor.detach().clone()
-            tensors.append(
-                _Borrowed(
-                    tensor, tensor.data, tensor.grad, tensor.requires_grad, dict(vars(tensor))
-                )
-            )
+            traits = tensor.grad, tensor.requires_grad, dict(vars(tensor))
+            tensors.append((tensor, tensor.data, traits))
             tensor.grad = None
     wait_for_move = _move_to_host(saved)
     try:
@@ -61,7 +48,7 @@ def borrowing(model: nn.Module, device: torch.device | None) -> Iterator[None]:
             vars(module).clear()
             vars(module).update(attributes)
         load_generator_states(model, Names(), generators)
-        for index, (tensor, data, grad, requires_grad, attributes) in enumerate(tensors):
+        for index, (tensor, data, (grad, requires_grad, attributes)) in enumerate(tensors):
             tensor.grad = None
             tensor.data = data
             if index in saved:

@@ -187,6 +187,13 @@ def _chunk(runs: Runs, count: int, position: int) -> Runs:
     return tuple(kept)
 
 
+def unscaled(shard: Shard, scale: float) -> Shard:
+    """A gradient without its loss scale."""
+    if shard.data is None or scale == 1:
+        return shard
+    return replace(shard, data=shard.data / scale)
+
+
 def size_of(shard: Shard) -> int:
     if shard.span is not None:
         return shard.span[1] - shard.span[0]

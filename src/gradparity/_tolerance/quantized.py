@@ -89,7 +89,9 @@ def _judge(change: Tensor, expected: Tensor, mean: Tensor, gap: float) -> tuple[
     lean = (change - expected) * mean
     scatter = (change - mean).abs() - (expected - mean).abs()
     error, allowed = closest((worst, _GAPS), *map(_sum_against_chance, (lean, scatter)))
-    return worst, worst * allowed / error if 0 < error < math.inf else _GAPS
+    if not 0 < error < math.inf:
+        return worst, _GAPS
+    return worst, worst * allowed / error
 
 
 def _sum_against_chance(terms: Tensor) -> tuple[float, float]:

@@ -166,9 +166,8 @@ class ValueTolerance:
         looks = {}
         for keys, sides in stacks(entries):
             names = [name for _, name in keys]
-            for (index, name), look in zip(
-                keys, self._within_first_bound(names, *sides), strict=True
-            ):
+            outcomes = self._within_first_bound(names, *sides)
+            for (index, name), look in zip(keys, outcomes, strict=True):
                 looks[index] = name, look
         return looks
 
