@@ -62,7 +62,10 @@ class Arguments:
 
 
 def with_tensors(args: Any, kwargs: Any, changed: Mapping[int, Tensor]) -> Any:
-    """`changed` is by the id of the tensor to replace. A model may write to any other container."""
+    """Replaces the tensors whose ids are in `changed`.
+
+    Only the containers that hold one are copied, since a model may write to the others.
+    """
 
     def argument(value: Any) -> Any:
         if changed.keys().isdisjoint(map(id, leaves(value).values())):
@@ -73,7 +76,7 @@ def with_tensors(args: Any, kwargs: Any, changed: Mapping[int, Tensor]) -> Any:
 
 
 def watched_input(call: Call, place: str, tensor: Tensor, on_gradient: OnGradient) -> Tensor:
-    """A view of its own gets this call's share of the gradient, and no other's."""
+    """A view of an input, whose hook gets this call's share of the gradient and no other's."""
     view = tensor.view_as(tensor)
     view.register_hook(partial(_hook, on_gradient, call, call.input_grads, place))
     return view
@@ -97,7 +100,8 @@ def watch_outputs(
         if values is None and not tensor.requires_grad:
             continue
         # A copy gets only the gradient from outside the model, even after `loss /= n`.
-        replaced[id(tensor)] = copy = tensor.clone()
+        copy = tensor.clone()
+        replaced[id(tensor)] = copy
         if values is not None:
             plain_data(copy).copy_(values)
         if copy.requires_grad:

@@ -47,11 +47,10 @@ class Checkpointing:
     restarted: bool
 
     def run(self, model: nn.Module, optimization: Optimization, ctx: Context) -> None:
-        schedulers = list(optimization.schedulers)
         ctx = replace(
             ctx,
             optimizer=optimization.as_given,
-            scheduler=schedulers if len(schedulers) > 1 else next(iter(schedulers), None),
+            scheduler=optimization.scheduler_as_given,
             folder=self.folder,
             restarted=self.restarted,
         )
@@ -59,20 +58,21 @@ class Checkpointing:
 
 
 def save_checkpoint(model: nn.Module, ctx: Context, reshards: bool) -> None:
-    """`reshards` says that other ranks will load it."""
+    """The default `Restart(save=...)`. `reshards` says that another mesh will load it."""
     import torch.distributed.checkpoint as dcp  # A second to import, so only if it is used.
 
     state = _shared_state(model, ctx, reshards)
     if reshards:
         _require_labelled_shards(model, state["model"])
-    own: dict[str, Any] = {"schedulers": [each.state_dict() for each in _listed(ctx.scheduler)]}
+    schedulers = [scheduler.state_dict() for scheduler in _listed(ctx.scheduler)]
+    local: dict[str, Any] = {"schedulers": schedulers}
     if not reshards:
         # dcp takes what is no DTensor for a replica, and knows no sparse or quantized state.
-        own["model"] = {n: v for n, v in state["model"].items() if not _is_labelled(v)}
-        own["optimizers"] = [unwrapped(each).state_dict() for each in _listed(ctx.optimizer)]
-        state["model"] = {n: v for n, v in state["model"].items() if n not in own["model"]}
+        local["model"] = {n: v for n, v in state["model"].items() if not _is_labelled(v)}
+        local["optimizers"] = [optimizer.state_dict() for optimizer in _optimizers(ctx)]
+        state["model"] = {n: v for n, v in state["model"].items() if n not in local["model"]}
     dcp.save(state, checkpoint_id=ctx.folder / "checkpoint")  # type: ignore[attr-defined]
-    torch.save(own, ctx.folder / f"{ctx.rank}.pt")
+    torch.save(local, ctx.folder / f"{ctx.rank}.pt")
 
 
 def _is_labelled(value: Any) -> bool:
@@ -80,16 +80,19 @@ def _is_labelled(value: Any) -> bool:
 
 
 def _require_labelled_shards(model: nn.Module, weights: Mapping[str, Any]) -> None:
-    """The checkpoint takes plain tensors of one name for replicas, and saves only one of them."""
+    """Raises if the ranks hold different parts of a weight as plain tensors.
+
+    The checkpoint takes plain tensors of one name for replicas, and saves only one of them.
+    """
     buffers = {name.rpartition(".")[2] for name, _ in model.named_buffers()}
-    own = {
+    fingerprints = {
         name: fingerprint(value)[:_COMPARED_ELEMENTS]
         for name, value in weights.items()
         if type(value) is torch.Tensor and value.numel() and name.rpartition(".")[2] not in buffers
     }
     by_rank: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(by_rank, own)
-    for name in own:
+    dist.all_gather_object(by_rank, fingerprints)
+    for name in fingerprints:
         first, *others = (held[name] for held in by_rank if name in held)
         if any(gap({name: other}, {name: first}) > _LARGEST_DRIFT for other in others):
             raise ValueError(
@@ -104,27 +107,27 @@ def load_checkpoint(model: nn.Module, ctx: Context, reshards: bool) -> None:
     from torch.distributed.checkpoint import state_dict
     from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 
-    own = torch.load(ctx.folder / f"{0 if reshards else ctx.rank}.pt", weights_only=False)
+    local = torch.load(ctx.folder / f"{0 if reshards else ctx.rank}.pt", weights_only=False)
     state = _shared_state(model, ctx, reshards)
-    state["model"] = {n: v for n, v in state["model"].items() if n not in own.get("model", ())}
+    state["model"] = {n: v for n, v in state["model"].items() if n not in local.get("model", ())}
     folder = ctx.folder / "checkpoint"
     # Whatever is missing, the check sees.
     planner = DefaultLoadPlanner(allow_partial_load=True)
     dcp.load(state, checkpoint_id=folder, planner=planner)  # type: ignore[attr-defined]
-    state_dict.set_model_state_dict(model, state["model"] | own.get("model", {}))
-    optimizers = [unwrapped(each) for each in _listed(ctx.optimizer)]
+    state_dict.set_model_state_dict(model, state["model"] | local.get("model", {}))
+    optimizers = _optimizers(ctx)
     if reshards:
         state_dict.set_optimizer_state_dict(model, optimizers, state["optimizer"], options=_flat())
         saved = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata  # type: ignore[attr-defined]
         _drop_made_up_state(model, optimizers, saved)
-    for optimizer, each in zip(optimizers, own.get("optimizers", ()), strict=False):
-        optimizer.load_state_dict(each)
+    for optimizer, entries in zip(optimizers, local.get("optimizers", ()), strict=False):
+        optimizer.load_state_dict(entries)
     for given, inner in zip(_listed(ctx.optimizer), optimizers, strict=True):
         # ZeRO copies its settings to the optimizer inside it before each step.
         for outer_group, group in zip(given.param_groups, inner.param_groups, strict=False):
             outer_group.update({key: value for key, value in group.items() if key != "params"})
-    for scheduler, each in zip(_listed(ctx.scheduler), own["schedulers"], strict=True):
-        scheduler.load_state_dict(each)
+    for scheduler, entries in zip(_listed(ctx.scheduler), local["schedulers"], strict=True):
+        scheduler.load_state_dict(entries)
     # The new ranks may be more than the old, so they get new numbers and not the old ones' next.
     seed_all(derive_seed(torch.initial_seed(), "restart"), ctx.device)
 
@@ -134,13 +137,13 @@ def _shared_state(model: nn.Module, ctx: Context, reshards: bool) -> dict[str, A
 
     state: dict[str, Any] = {"model": state_dict.get_model_state_dict(model)}
     if reshards:
-        optimizers = [unwrapped(each) for each in _listed(ctx.optimizer)]
+        optimizers = _optimizers(ctx)
         state["optimizer"] = state_dict.get_optimizer_state_dict(model, optimizers, options=_flat())
     return state
 
 
 def _flat() -> Any:
-    """By each parameter's name, since the groups of two stages, or of ZeRO's ranks, differ."""
+    """Options that key the state by parameter, since stages and ZeRO's ranks have other groups."""
     from torch.distributed.checkpoint.state_dict import StateDictOptions
 
     return StateDictOptions(flatten_optimizer_state_dict=True)
@@ -149,7 +152,10 @@ def _flat() -> Any:
 def _drop_made_up_state(
     model: nn.Module, optimizers: Sequence[Any], saved: Collection[str]
 ) -> None:
-    """torch makes state by one step on zeros, also for a parameter that never had a gradient."""
+    """Drops the state of parameters for which none was saved.
+
+    torch makes state by one step on zeros, also for a parameter that never had a gradient.
+    """
     prefix = "optimizer.state."
     stepped = {
         key.removeprefix(prefix).rpartition(".")[0] for key in saved if key.startswith(prefix)
@@ -162,5 +168,11 @@ def _drop_made_up_state(
                 optimizer.state.pop(slot.trained, None)
 
 
+def _optimizers(ctx: Context) -> list[Any]:
+    return [unwrapped(optimizer) for optimizer in _listed(ctx.optimizer)]
+
+
 def _listed(given: Any) -> list[Any]:
-    return given if isinstance(given, list) else list(filter(None, [given]))
+    if isinstance(given, list):
+        return given
+    return [given] if given else []

@@ -30,7 +30,7 @@ Clip = Callable[[list[Tensor]], object]
 AroundClipping = Callable[[list[Tensor], Clip, Callable[[], Any]], Any]
 """`around(parameters, clip, do_it)`."""
 
-_OWN_PACKAGE = __name__.partition(".")[0]
+_PACKAGE = __name__.partition(".")[0]
 
 MOVES: dict[Any, int] = {torch.device: 0, Tensor.to: 1, torch._C._nn._parse_to: 0}
 """The functions that take a device by position, each with that position."""
@@ -83,16 +83,16 @@ def _set_module_call(function: Any) -> None:
 
 
 def never_a_frame(function: Function) -> Function:
-    """Dynamo does not compile it by itself, and yet breaks no graph where it traces into it."""
+    """Keeps Dynamo from compiling a function by itself. Traced into, it breaks no graph."""
     vars(uncompiled(function, callees=False)).pop("_torchdynamo_disable", None)
     return function
 
 
 @contextmanager
 def modes_taken_out(*modes: Any) -> Iterator[None]:
-    """Leaves those of the program in force, wherever in the stack they are."""
+    """Takes these function modes off the stack, wherever they are in it, and leaves the others."""
     stack = torch.overrides._get_current_function_mode_stack()
-    _set_modes([mode for mode in stack if not any(mode is each for each in modes)])
+    _set_modes([mode for mode in stack if not any(mode is ours for ours in modes)])
     try:
         yield
     finally:
@@ -157,8 +157,8 @@ def around_optimizer_steps(before: Callable[..., Any], after: Callable[..., Any]
             (optimizer._optimizer_step_pre_hooks, before, True),
             (optimizer._optimizer_step_post_hooks, after, False),
         ):
-            hooks[_OWN_PACKAGE] = hook
-            hooks.move_to_end(_OWN_PACKAGE, last=is_last)
+            hooks[_PACKAGE] = hook
+            hooks.move_to_end(_PACKAGE, last=is_last)
 
     register_optimizer_step_pre_hook(add_hooks)
 
@@ -172,7 +172,7 @@ def replace_everywhere(replacements: Mapping[Any, Any]) -> None:
     by_id = {id(original): new for original, new in replacements.items()}
     for name, module in sys.modules.copy().items():
         is_torchs = name.partition(".")[0] == "torch"
-        if (is_torchs and not name.startswith("torch.nn")) or name.startswith(_OWN_PACKAGE):
+        if (is_torchs and not name.startswith("torch.nn")) or name.startswith(_PACKAGE):
             continue
         namespace = getattr(module, "__dict__", {})
         if not by_id.keys().isdisjoint(map(id, namespace.values())):
@@ -218,7 +218,7 @@ def _listed(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
 
 
 def around_fsdp1_clipping(around: AroundClipping) -> bool:
-    """Whether FSDP1, which clips by itself, has been imported."""
+    """Wraps FSDP1's own clipping. Returns `False` if FSDP1 has not been imported yet."""
     fsdp = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", None)
     if fsdp is None:
         return False
@@ -237,7 +237,7 @@ def has_scaled(scaler: GradScaler) -> bool:
 
 
 def overflow_flags(scaler: GradScaler, optimizer: Any) -> list[Tensor] | None:
-    """Those by which it will skip the update. `None` until it has unscaled these gradients."""
+    """The flags by which it skips the update, or `None` until it has unscaled these gradients."""
     state = scaler._per_optimizer_states.get(id(optimizer))
     if state is None or state["stage"] is OptState.READY:
         return None
@@ -257,7 +257,10 @@ def after_buffer_broadcast(notify: Callable[[], None]) -> None:
 
 
 def make_ddp_inert() -> None:
-    """On one process it has nothing to reduce, and its reducer would count our replays."""
+    """Makes DDP only call its module.
+
+    On one process it has nothing to reduce, and its reducer would count our replays.
+    """
 
     def forward(ddp: Any, *args: Any, **kwargs: Any) -> Any:
         if ddp.device_ids:
@@ -293,7 +296,7 @@ def is_ordinary(value: object) -> TypeGuard[Tensor]:
 
 
 def on_new_modules(notify: Callable[[nn.Module], None]) -> None:
-    """For each that gets a parameter or a buffer, and for each copy, which gets them at once."""
+    """Calls `notify` for each module that gets a parameter or a buffer, and for each copy."""
 
     def on_tensor(module: nn.Module, name: str, tensor: Any) -> None:
         if not torch.compiler.is_compiling():
@@ -312,7 +315,7 @@ def on_new_modules(notify: Callable[[nn.Module], None]) -> None:
 
 
 class LoaderState:
-    """Of the iterator of a `DataLoader`."""
+    """What the watcher needs from the iterator of a `DataLoader`."""
 
     def __init__(self, iterator: Any, loader: Any) -> None:
         self.dataset = loader.dataset
@@ -362,7 +365,7 @@ def fetch(dataset: Any, indices: list[int], collate: Callable[[Any], Any]) -> An
 
 
 def scaler_state(scaler: GradScaler | None) -> dict[str, float]:
-    """What it has learned in training."""
+    """The part of a scaler's state that changes in training."""
     state = {} if scaler is None else scaler.state_dict()
     return {name: state[name] for name in ("scale", "_growth_tracker") if name in state}
 
@@ -379,7 +382,10 @@ def tcp_store(port: int, listening_socket: int) -> Any:
 
 
 def fork_workers_by_default() -> None:
-    """Python 3.14's default imports `__main__` anew, but a rank has only been sent parts of it."""
+    """Replaces Python 3.14's default start method by fork.
+
+    That default imports `__main__` anew, but a rank has only been sent parts of it.
+    """
     context: Any = multiprocessing.context._default_context
     if context._default_context.get_start_method() == "forkserver":
         context._default_context = multiprocessing.get_context("fork")
@@ -391,7 +397,7 @@ def work_of(process: Any) -> Any:
 
 
 def mark_as_ended(process: Any, on_join: Callable[[], int]) -> None:
-    """`on_join` gives its exit code."""
+    """Makes a process that was never started look finished. `on_join` gives its exit code."""
     process._popen = SimpleNamespace(
         pid=None,
         returncode=0,

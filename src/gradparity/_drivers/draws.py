@@ -30,7 +30,7 @@ _WITHOUT_ROWS = ("randperm", "cauchy_", "geometric_")
 _NOT_ITS_KIND = ("generator", "device", "size", "out", "pin_memory")
 
 
-class Listener(Protocol):
+class DrawListener(Protocol):
     device: torch.device
 
     def follows_values(self) -> bool:
@@ -46,7 +46,7 @@ class Listener(Protocol):
 
 
 class Draws(TorchFunctionMode):
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, listener: DrawListener) -> None:
         super().__init__()
         self._listener = listener
 
@@ -95,6 +95,7 @@ def _states(generator: torch.Generator | None, device: torch.device) -> Sequence
 
 
 def _by_row(func: Any, args: Any, kwargs: Any, result: Any, id_: DrawId) -> Draw | None:
+    """The draw in a form that can be handed over row by row, or `None` if it has no rows."""
     if func not in _BY_ROW or type(result) is not Tensor or not compat.is_ordinary(result):
         return None
     if not result.dim() or not result.numel():
@@ -102,8 +103,8 @@ def _by_row(func: Any, args: Any, kwargs: Any, result: Any, id_: DrawId) -> Draw
     arguments = [*args, *(value for key, value in kwargs.items() if key not in _NOT_ITS_KIND)]
     if func in _LIKE or func in _IN_PLACE:
         arguments = arguments[1:]
-    given = [each.detach() for each in arguments if isinstance(each, Tensor)]
-    if not all(compat.is_ordinary(each) and each.dim() for each in given):
+    given = [argument.detach() for argument in arguments if isinstance(argument, Tensor)]
+    if not all(compat.is_ordinary(tensor) and tensor.dim() for tensor in given):
         return None
     numbers = () if func in _BY_SIZE else tuple(a for a in arguments if isinstance(a, int | float))
     # An evaluation often draws at the same line, and on one rank only.

@@ -21,7 +21,7 @@ _OVERWRITING = ("copy_", "fill_", "zero_", "constant_")
 
 
 def follow(func: Any, args: Any, kwargs: Any, result: Any, id_: DrawId | None) -> None:
-    """After one of torch's functions, with its `id_` if it has drawn numbers."""
+    """Marks the outputs of one of torch's functions with its inputs' draws, and with `id_`."""
     name = getattr(func, "__name__", "")
     outputs = [args[0]] if name == "__setitem__" else tensors_in(result)
     if not outputs or name == "__get__" or compat.is_transforming():
@@ -32,7 +32,7 @@ def follow(func: Any, args: Any, kwargs: Any, result: Any, id_: DrawId | None) -
     if name.endswith("_like") or name.startswith("new_"):
         inputs = []
     elif (name in _OVERWRITING or (id_ and is_in_place)) and _is_all_of_its_storage(outputs[0]):
-        inputs = [each for each in inputs if each is not outputs[0]]
+        inputs = [tensor for tensor in inputs if tensor is not outputs[0]]
     draws = frozenset([id_] if id_ else []).union(*map(draws_of, inputs))
     read = {id(storage) for storage in map(_storage, inputs)}
     for storage in map(_storage, outputs):
@@ -45,7 +45,7 @@ def draws_of(tensor: Tensor) -> frozenset[DrawId]:
 
 
 def mark_as_followed(tensor: Tensor) -> None:
-    """Until the program writes to it again, it has the ranks' values and not its own."""
+    """Notes that it has the ranks' values, until the program writes to it again."""
     if (storage := _storage(tensor)) is not None:
         setattr(storage, _IS_FOLLOWED, True)
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from queue import SimpleQueue
 from typing import Any, NoReturn, Protocol
 
@@ -34,7 +35,7 @@ from gradparity._reference.following import (
     Lead,
     Link,
     RankCall,
-    Rows,
+    RankRows,
     Width,
     first_replica,
     is_same_input,
@@ -69,7 +70,7 @@ class Turns:
     def to_program(self, news: Any) -> Any:
         self._hand_over(is_programs_turn=True)
         self._for_program.put(news)
-        del news
+        del news  # so that the other thread can free its tensors while this one waits
         return self._for_checker.get()
 
     def to_checker(self, news: Any) -> Any:
@@ -103,7 +104,7 @@ class Follower(Watcher):
         self._leader = leader
         self._turns = turns
         self._lead: Lead | None = None
-        self._rows = Rows([])
+        self._rows = RankRows([])
         self._own: dict[int, OwnCall] = {}
         self._followed: set[str] = set()
         """The tensors that have had the ranks' values at an update."""
@@ -138,7 +139,7 @@ class Follower(Watcher):
         if self.models.apply_namings() and not self.step:
             self._compare_constants(self._lead.constants)
         if begins:
-            self._rows = Rows.of(self._lead.calls, self.step)
+            self._rows = RankRows.of(self._lead.calls, self.step)
             self._loaded = set(self._followed)
         self._load_first_values(self._lead.values)
 
@@ -174,7 +175,10 @@ class Follower(Watcher):
         return joined
 
     def follow_input_grad(self, call: Call, place: str, grad: Tensor) -> Tensor | None:
-        """Through its own masks, the call would pass other gradients to the calls before it."""
+        """Gives the ranks' gradient for an input, if the call ran with other masks than theirs.
+
+        Through its own masks, it would pass other gradients to the calls before it.
+        """
         own = self._own.get(call.number)
         if own is None or own.link is None or self._lead is None:
             return None
@@ -183,24 +187,24 @@ class Follower(Watcher):
         }
         if not call.drew_numbers and gap(own.followed, outputs) < _OTHER_OUTPUT:
             return None
-        present = {each.key: each for calls in self._lead.calls for each in calls}
+        present = {source.key: source for source in chain(*self._lead.calls)}
+        link = own.link
 
         def joined(tensor: Tensor, read: Callable[[RankCall], Tensor | None]) -> Tensor | None:
-            assert own.link is not None
-            return own.link.join(
+            return link.join(
                 tensor, lambda source: read(present[source.key]) if source.key in present else None
             )
 
         asked = whole(call.output_grads)
         theirs = {}
         for name, tensor in asked.items():
-            found = joined(tensor, lambda each: first_replica(each.output_grads, name))  # noqa: B023
+            found = joined(tensor, lambda peer: first_replica(peer.output_grads, name))  # noqa: B023
             if found is None:
                 own.passes_own_masks = True
                 return None
             theirs[name] = found
         factor, residual = common_factor(asked, theirs)
-        passed = joined(grad, lambda each: first_replica(each.input_grads, place))
+        passed = joined(grad, lambda peer: first_replica(peer.input_grads, place))
         if passed is None:
             own.passes_own_masks = True
             return None
@@ -289,9 +293,10 @@ class Follower(Watcher):
         return whole({n: shard for n, shard in changed if n in self._followed})
 
     def _link(self, call: Call) -> Link | None:
-        """A criterion's labels tell too little of their rows, so those go as the model's went."""
+        """Finds where the rows of this call are on the ranks, or deals it the next ones."""
         earlier = [self._own[n] for n in self.window.calls if n in self._own]
         if not call.is_model:
+            # A criterion's labels tell too little of their rows, so those go as the model's went.
             return self._rows.deal(call) if any(own.is_handed for own in earlier) else None
         if (link := self._rows.find(call)) is not None:
             return link
@@ -308,7 +313,8 @@ class Follower(Watcher):
             value = values[name]
             target = whole_view(state[name])
             if target is None or value.shape != state[name].shape:
-                self._misfits.update([name] if name in slots else [])
+                if name in slots:
+                    self._misfits.add(name)
             elif name in slots and is_quantized(slots[name].trained):
                 shards = values.shards(name) if isinstance(values, FirstReplicas) else []
                 write_quantized(local_part(slots[name].trained.detach()), value, shards)
@@ -322,30 +328,30 @@ class Follower(Watcher):
             first_values.mark_as_followed(target)
 
     def _compare_constants(self, by_rank: Sequence[Mapping[str, Tensor]]) -> None:
-        for name, own in self.models.constants().items():
+        for name, ours in self.models.constants().items():
             if name in self._constants:
                 continue
             for rank, constants in enumerate(by_rank):
-                if name in constants and constants[name].shape == own.shape:
-                    self._compare_first_value(name, own, constants[name], (rank,))
+                if name in constants and constants[name].shape == ours.shape:
+                    self._compare_first_value(name, ours, constants[name], (rank,))
             self._constants.add(name)
 
     def _compare_first_value(
-        self, name: str, own: Tensor, theirs: Tensor, ranks: tuple[int, ...]
+        self, name: str, ours: Tensor, theirs: Tensor, ranks: tuple[int, ...]
     ) -> None:
-        if not own.numel() or same_bits(own, theirs):
+        if not ours.numel() or same_bits(ours, theirs):
             return
         # One side may have computed it on another device, or have cast it.
-        rounding = max(first_bound(own.dtype), eps(own.dtype), eps(theirs.dtype))
-        error = gap({name: theirs.to(own.device)}, {name: own})
+        rounding = max(first_bound(ours.dtype), eps(ours.dtype), eps(theirs.dtype))
+        error = gap({name: theirs.to(ours.device)}, {name: ours})
         if not error <= rounding:
             known = self._first_values.get(name)
             ranks = (*known.ranks, *ranks) if known else ranks
-            draws = first_values.draws_of(own)
+            draws = first_values.draws_of(ours)
             self._first_values[name] = FirstValue(error, ranks, not theirs.any(), draws)
 
     def _checkers_turn(self, news: Stop | None, overwritten: Collection[str] = ()) -> Any:
-        """The checker's replays leave no trace in the program, but for the ranks' values."""
+        """Waits for the checker. It leaves no trace in the program but the ranks' values."""
         collection = self.models.collection
         slots = self.models.slots()
         tensors = [*(slot.trained for slot in slots.values()), *collection.buffers()]
@@ -409,7 +415,10 @@ def _as_gradient_of(param: Any, grad: Tensor, scale: float) -> Tensor:
 
 @contextmanager
 def _gradients_aside(slots: Mapping[str, Slot], overwritten: Collection[str]) -> Iterator[None]:
-    """FSDP1 keeps its gradients in one flat tensor, so those are zeroed where they are."""
+    """Takes the gradients away for the block, and then puts back those not `overwritten`.
+
+    FSDP1 keeps its gradients in one flat tensor, so those are zeroed where they are.
+    """
     saved = {}
     for name, slot in slots.items():
         if slot.flat is None:
@@ -421,7 +430,7 @@ def _gradients_aside(slots: Mapping[str, Slot], overwritten: Collection[str]) ->
         else:
             grad = None
         saved[name] = None if name in overwritten else grad
-    grad = None
+    grad = None  # or the last one would stay in memory, though it is overwritten
     yield
     for name, slot in slots.items():
         if slot.flat is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from gradparity._drivers import compat
-from gradparity._drivers.models import copied, parameters_of
+from gradparity._drivers.models import copied
 from gradparity._reference.compat import graph_nodes
 from gradparity._reference.found import Clipping
+from gradparity._reference.recipe import parameters_of
 from gradparity._shards.checksums import checksum
 from gradparity._shards.reader import Slot
-from gradparity._shards.shard import Shard
+from gradparity._shards.shard import Shard, unscaled
 from gradparity._tolerance.distance import not_finite
 
 _SAMPLED_ELEMENTS = 64
@@ -35,7 +36,7 @@ class Read:
 
 @dataclass
 class Gradients:
-    """Clipping hides a wrong factor, which is the commonest fault of all."""
+    """Keeps the gradients from before any clipping, which would hide a wrong factor."""
 
     optimizers: Callable[[], Iterable[Any]]
     scalers: list[Any] = field(default_factory=list)
@@ -61,22 +62,22 @@ class Gradients:
         scales = self.scales(slots)
         for name, slot in slots.items():
             if name not in self._raw:
-                self._raw[name] = _unscaled(copied(slot.grad()), scales[name])
+                self._raw[name] = unscaled(copied(slot.grad()), scales[name])
         self._clippings.append(Clipping(list(slots), clip, max(scales.values(), default=1.0)))
         outcome = do_it()
         self._clipped_samples = self._samples(slots)
         return outcome
 
     def read(self, slots: Mapping[str, Slot], held: Iterable[str], is_scaled: bool) -> Read:
-        """Those that the optimizer holds, and any whose norm was taken together with them."""
-        clippings = [each for each in self._clippings if not set(each.names).isdisjoint(held)]
+        """The gradients that the optimizer holds, and any that were clipped together with them."""
+        clippings = [clip for clip in self._clippings if not set(clip.names).isdisjoint(held)]
         # What the program does by hand after clipping cannot be done again on other gradients.
         if clippings and not self._is_as_clipped(slots):
             clippings = []
-        wanted = {*held, *(name for each in clippings for name in each.names)}
+        wanted = set(held).union(*(clip.names for clip in clippings))
         slots = {name: slot for name, slot in slots.items() if name in wanted}
         scales = self.scales(slots)
-        final = {name: _unscaled(slot.grad(), scales[name]) for name, slot in slots.items()}
+        final = {name: unscaled(slot.grad(), scales[name]) for name, slot in slots.items()}
         overflowed = False
         if is_scaled:
             values = {name: final[name].data for name in held}
@@ -84,7 +85,7 @@ class Gradients:
         if not clippings:
             return Read(final, None, [], overflowed)
         raw = {name: self._raw.pop(name, shard) for name, shard in final.items()}
-        self._clippings = [each for each in self._clippings if each not in clippings]
+        self._clippings = [clip for clip in self._clippings if clip not in clippings]
         self._clipped_samples = None
         return Read(raw, final, clippings, overflowed)
 
@@ -93,15 +94,14 @@ class Gradients:
         scale = self.loss_scale()
         if self.scaler is None:
             return dict.fromkeys(slots, scale)
-        unscaled: set[int] = set()
+        divided: set[int] = set()
         for optimizer in self.optimizers():
             if compat.overflow_flags(self.scaler, optimizer) is not None:
-                unscaled.update(map(id, parameters_of(optimizer)))
-        return {
-            name: 1.0 if id(slot.trained) in unscaled else scale for name, slot in slots.items()
-        }
+                divided.update(map(id, parameters_of(optimizer)))
+        return {name: 1.0 if id(slot.trained) in divided else scale for name, slot in slots.items()}
 
     def _is_as_clipped(self, slots: Mapping[str, Slot]) -> bool:
+        """Whether a sample of the gradients is still as the latest clipping left it."""
         if self._clipped_samples is None:
             return True
         present = self._samples({name: slots[name] for name in self._clippings[-1].names})
@@ -117,12 +117,6 @@ class Gradients:
                 samples.append(grad.flatten()[:_SAMPLED_ELEMENTS].abs().double() / scales[name])
         device = samples[-1].device
         return torch.cat([sample.to(device) for sample in samples])
-
-
-def _unscaled(shard: Shard, scale: float) -> Shard:
-    if shard.data is None or scale == 1:
-        return shard
-    return replace(shard, data=shard.data / scale)
 
 
 @dataclass

@@ -44,7 +44,7 @@ _MOST_BYTES = 1 << 28
 
 
 @dataclass(eq=False)
-class Pass:
+class LoaderPass:
     """One pass over a loader, while it runs."""
 
     number: int
@@ -59,7 +59,7 @@ class Pass:
     batches: int = 0
 
     def in_whole(self, given: Any) -> list[int] | None:
-        """`None` unless the sampler gives a list of whole numbers."""
+        """The sampler's indices, mapped through any `Subset`s. `None` unless they are integers."""
         if not self.has_batches or isinstance(self.dataset, IterableDataset):
             return None
         try:
@@ -72,7 +72,7 @@ class Pass:
         return compat.fetch(_parts(self.dataset)[-1], list(indices), self.collate)
 
 
-class Listener(Protocol):
+class LoaderListener(Protocol):
     def is_reading(self) -> bool: ...
 
     def reading(self) -> AbstractContextManager[None]:
@@ -80,13 +80,13 @@ class Listener(Protocol):
 
     def on_loader(self, loader: Any) -> None: ...
 
-    def on_batch(self, running: Pass, indices: list[int] | None, batch: Any) -> Any:
+    def on_batch(self, running: LoaderPass, indices: list[int] | None, batch: Any) -> Any:
         """Returns the batch that the program gets."""
 
 
 @dataclass
 class Loaders:
-    listener: Listener
+    listener: LoaderListener
     _numbers: Iterator[int] = field(default_factory=count)
 
     def install(self) -> None:
@@ -115,7 +115,7 @@ class Loaders:
 
     def _before_index(self, state: compat.LoaderState) -> Callable[[Any], None]:
         if state.running is None:
-            state.running = Pass(
+            state.running = LoaderPass(
                 next(self._numbers), state.dataset, state.is_batched, state.collate
             )
             state.running.sampler = _copy_of(state.sampler, state.dataset)
@@ -128,7 +128,7 @@ class Loaders:
             if is_watched:
                 stack.enter_context(self.listener.reading())
             batch = load()
-            running: Pass | None = state.running
+            running: LoaderPass | None = state.running
             if running is None or not running.pending:
                 return batch
             given = running.pending.popleft()
@@ -140,24 +140,26 @@ class Loaders:
 
 
 def _copy_of(sampler: Any, dataset: Any) -> tuple[Any, RandomState] | None:
-    """The sampler itself must not be run ahead, since a checkpoint may hold its position."""
+    """Copies a sampler, but not its data set, with the random state that it will start from.
+
+    The sampler itself must not be run ahead, since a checkpoint may hold its position.
+    """
     if isinstance(dataset, IterableDataset):
         return None
     try:
-        return copy.deepcopy(sampler, {id(part): part for part in _parts(dataset)}), random_state(
-            _CPU
-        )
+        shared = {id(part): part for part in _parts(dataset)}
+        return copy.deepcopy(sampler, shared), random_state(_CPU)
     except (TypeError, RuntimeError):  # It holds a lock, a file or a process group.
         return None
 
 
-def outline(running: Pass) -> Epoch:
-    """Of a pass that trains nothing, which is only counted."""
+def outline(running: LoaderPass) -> Epoch:
+    """The epoch of a pass that trains nothing, which is only counted."""
     return Epoch(number=running.number, data=_outside_of(running.dataset), trains=False)
 
 
-def describe(running: Pass, indices: list[int] | None, batch: Any) -> Epoch:
-    """`indices` and `batch` are its first."""
+def describe(running: LoaderPass, indices: list[int] | None, batch: Any) -> Epoch:
+    """The epoch of a pass that trains, given its first `indices` and `batch`."""
     data = _outside_of(running.dataset)
     order = None
     is_whole = False
@@ -221,7 +223,8 @@ def _in_whole(dataset: Any, indices: list[int]) -> list[int]:
     return indices
 
 
-def _with_contents(data: DataSet, running: Pass) -> DataSet:
+def _with_contents(data: DataSet, running: LoaderPass) -> DataSet:
+    """Adds digests of a few samples, which are read twice to see whether they are steady."""
     assert data.size is not None and data.whole_size is not None
     spread = sorted({data.whole_size * i // _PROBED_SAMPLES for i in range(_PROBED_SAMPLES)})
     places = list(range(0, data.size, 1 + data.size // _MOST_INDICES_IN_AN_ORDER))
@@ -251,7 +254,7 @@ def _as_text(item: tuple[Place, Any]) -> str:
     raise TypeError("Equal objects of this type cannot be told from others.")
 
 
-def _order_of(running: Pass, sampler: Any, random: RandomState) -> tuple[list[int], bool]:
+def _order_of(running: LoaderPass, sampler: Any, random: RandomState) -> tuple[list[int], bool]:
     """The first indices in the whole, and whether they are all."""
     order: list[int] = []
     with keeping_generators(_CPU):
@@ -270,7 +273,7 @@ def _digest_of(value: object) -> str:
 
 @dataclass
 class _Fetched:
-    running: Pass
+    running: LoaderPass
     batch: Batch
     has_graph: bool
     calls: list[Call]
@@ -281,7 +284,7 @@ class _Fetched:
 class ReadLog:
     """A loader trains if a call that gets a gradient comes after a batch, and before the next."""
 
-    _begun: list[Pass] = field(default_factory=list)
+    _begun: list[LoaderPass] = field(default_factory=list)
     _fetched: list[_Fetched] = field(default_factory=list)
     _firsts: dict[int, tuple[list[int] | None, Any]] = field(default_factory=dict)
     _training: set[int] = field(default_factory=set)
@@ -291,13 +294,13 @@ class ReadLog:
     _draws: list[Draw] = field(default_factory=list)
     _bytes: int = 0
 
-    def add_batch(self, running: Pass, indices: list[int] | None, value: Any) -> None:
+    def add_batch(self, running: LoaderPass, indices: list[int] | None, value: Any) -> None:
         if self._next_calls:
             self._forget_an_evaluation()
             self._next_calls = []
         tensors = tensors_of(value)
         has_graph = torch.is_grad_enabled()
-        if not has_graph or not self._has_room(list(tensors.values())):
+        if not has_graph or not self._reserve(list(tensors.values())):
             tensors = {}
         copies = {place: tensor.detach().to("cpu", copy=True) for place, tensor in tensors.items()}
         batch = Batch(running.number, count_rows(indices, value), indices, copies)
@@ -307,7 +310,7 @@ class ReadLog:
         self._fetched.append(_Fetched(running, batch, has_graph, self._next_calls))
 
     def add_draw(self, draw: Draw) -> None:
-        if self._has_room([draw.values, *draw.given]):
+        if self._reserve([draw.values, *draw.given]):
             given = [tensor.clone() for tensor in draw.given]
             self._draws.append(
                 replace(draw, values=draw.values.clone(), given=given, is_ahead=True)
@@ -321,15 +324,16 @@ class ReadLog:
             self._draws[index] = replace(self._draws[index], is_ahead=False)
 
     def take(self) -> Reads:
-        for each in self._fetched:
-            dataset = id(each.running.dataset)
-            is_ahead = not each.calls and dataset in self._trained_on
-            if each.has_graph and (is_ahead or any(call.output_grads for call in each.calls)):
-                self._training.add(each.running.number)
+        for fetched in self._fetched:
+            dataset = id(fetched.running.dataset)
+            is_ahead = not fetched.calls and dataset in self._trained_on
+            if fetched.has_graph and (is_ahead or any(call.output_grads for call in fetched.calls)):
+                self._training.add(fetched.running.number)
                 self._trained_on.add(dataset)
+        batches = [fetched.batch for fetched in self._fetched]
         reads = Reads(
             epochs=list(map(self._describe, self._begun)),
-            batches=[each.batch for each in self._fetched if each.batch.epoch in self._training],
+            batches=[batch for batch in batches if batch.epoch in self._training],
             draws=self._draws,
         )
         self._begun = []
@@ -340,19 +344,21 @@ class ReadLog:
         self._bytes = 0
         return reads
 
-    def _describe(self, running: Pass) -> Epoch:
+    def _describe(self, running: LoaderPass) -> Epoch:
         if running.number in self._training:
             return describe(running, *self._firsts[running.number])
         return outline(running)
 
-    def _has_room(self, tensors: Sequence[torch.Tensor]) -> bool:
+    def _reserve(self, tensors: Sequence[torch.Tensor]) -> bool:
+        """Counts these tensors towards the limit, and says whether they fit."""
         size = sum(tensor.nbytes for tensor in tensors)
-        has_room = self._bytes + size <= _MOST_BYTES
-        self._bytes += size if has_room else 0
-        return has_room
+        if self._bytes + size > _MOST_BYTES:
+            return False
+        self._bytes += size
+        return True
 
     def _forget_an_evaluation(self) -> None:
-        """Or a long one would be held whole."""
+        """Drops the batches that only an evaluation has used, or a long one would be held whole."""
         if any(call.has_graph for call in self._next_calls):
             return
         while self._fetched and self._fetched[-1].calls is self._next_calls:

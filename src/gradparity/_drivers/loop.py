@@ -37,6 +37,7 @@ from gradparity._reference.recipe import (
     build_model,
     compute_loss,
     make_optimization,
+    parameters_of,
     share_of,
 )
 from gradparity._shards.borrowing import borrowing
@@ -44,7 +45,7 @@ from gradparity._shards.compat import is_quantized, plain_data
 from gradparity._shards.names import Names
 from gradparity._shards.plain import generator_states
 from gradparity._shards.reader import ModelReader
-from gradparity._shards.shard import Shards, shard_of
+from gradparity._shards.shard import Shards, shard_of, unscaled
 from gradparity._tolerance.optimizers import Settings, read_settings, summarize_state, unwrapped
 
 if TYPE_CHECKING:
@@ -111,8 +112,8 @@ def set_up(ctx: Context, recipe: Recipe, work: RankWork, stack: ExitStack) -> Ra
         seed_all(derive_seed(options.seed, "run", ctx.dp_rank), ctx.device)
         setup = as_setup(call_with_context(recipe.dist_wrapper, model, ctx), model)
         if torch.initial_seed() == seed and any(map(is_quantized, setup.model.parameters())):
-            # The wrapper has chosen the seed that we gave the builder. Weights that are rounded
-            # with the numbers that drew them all lean one way, which would be our fault.
+            # The wrapper has set the seed that we gave the builder. Stochastic rounding would then
+            # use the numbers that drew the weights, and lean one way, which would be our fault.
             seed_all(derive_seed(seed, "rounding"), ctx.device)
         names.adopt(setup.model, setup.rename)
         optimization = _optimization(recipe, setup, model)
@@ -135,11 +136,11 @@ def set_up(ctx: Context, recipe: Recipe, work: RankWork, stack: ExitStack) -> Ra
 
 
 def _optimization(recipe: Recipe, setup: Setup, plain: torch.nn.Module) -> Optimization:
-    own = setup.optimizer
-    is_factory = callable(own) and (isinstance(own, type) or not hasattr(own, "step"))
-    if own is None or is_factory:
-        return make_optimization(own or recipe.optim, setup.model, plain)
-    return as_optimization(own, "Setup(optimizer=...)")
+    given = setup.optimizer
+    is_factory = callable(given) and (isinstance(given, type) or not hasattr(given, "step"))
+    if given is None or is_factory:
+        return make_optimization(given or recipe.optim, setup.model, plain)
+    return as_optimization(given, "Setup(optimizer=...)")
 
 
 @dataclass(kw_only=True)
@@ -279,13 +280,15 @@ class Rank:
         )
 
     def _run_hook(self, hook: Callable[..., Any] | None, step: int) -> bool:
-        if hook is not None:
-            optimizer = self.optimization.as_given
-            scheduler = self.optimization.scheduler_as_given
-            ctx = replace(self.ctx, step=step, optimizer=optimizer, scheduler=scheduler)
-            with self.probes.phase("optimizer", step):
-                call_with_context(hook, self.setup.model, ctx)
-        return hook is not None
+        """Returns whether there was a hook to run."""
+        if hook is None:
+            return False
+        optimizer = self.optimization.as_given
+        scheduler = self.optimization.scheduler_as_given
+        ctx = replace(self.ctx, step=step, optimizer=optimizer, scheduler=scheduler)
+        with self.probes.phase("optimizer", step):
+            call_with_context(hook, self.setup.model, ctx)
+        return True
 
     @contextmanager
     def _watching_settings(self) -> Iterator[dict[int, Settings]]:
@@ -314,10 +317,10 @@ class Rank:
     def _view_optimizers(self, settings: Mapping[int, Settings]) -> OptimizerView:
         states: dict[int, Mapping[str, Any]] = {}
         for optimizer in (*map(unwrapped, self.optimization.optimizers), *self.successors):
-            for param in (p for group in optimizer.param_groups for p in group["params"]):
-                own = getattr(optimizer, "state", {}).get(param)
+            for param in parameters_of(optimizer):
+                state = getattr(optimizer, "state", {}).get(param)
                 # Two optimizers may hold it, and only one of them keep state.
-                states[id(param)] = states.get(id(param), {}) if own is None else own
+                states[id(param)] = states.get(id(param), {}) if state is None else state
         slots = {
             name: slot
             for name, slot in self.reader.slots().items()
@@ -344,10 +347,7 @@ class Rank:
         scale = self._grad_scale()
         if grads is None or scale == 1:
             return grads
-        return {
-            name: shard if shard.data is None else replace(shard, data=shard.data / scale)
-            for name, shard in grads.items()
-        }
+        return {name: unscaled(shard, scale) for name, shard in grads.items()}
 
 
 def _as_losses(loss: Any) -> list[Loss]:

@@ -18,6 +18,7 @@ from gradparity._diagnosis.trace import is_within
 from gradparity._drivers import compat
 from gradparity._events import ModelKey, Naming
 from gradparity._options import Setup
+from gradparity._reference.recipe import parameters_of
 from gradparity._shards import compat as shards
 from gradparity._shards.assemble import INTEGERS, same_bits
 from gradparity._shards.names import Names, join
@@ -83,8 +84,8 @@ class Models:
             self._made.setdefault(module)
 
     def add_idle(self) -> None:
-        """Those that the program keeps, and has neither called nor trained, such as an average."""
-        if not any(self._has_weights(each) for each in self._made if each not in self._known):
+        """Adds the models that the program keeps but has not called or trained, like an average."""
+        if not any(self._has_weights(made) for made in self._made if made not in self._known):
             return
         parents = _parents()
         known = len(self._found)
@@ -99,7 +100,10 @@ class Models:
             model.is_idle = True
 
     def _has_weights(self, module: nn.Module) -> bool:
-        """An average may keep them as buffers. Other buffers, as a metric's, rightly differ."""
+        """Whether it has parameters, or buffers in the shapes of a trained model's.
+
+        An average may keep its weights as buffers. Other buffers, as a metric's, rightly differ.
+        """
         if has_parameters(module):
             return True
         shapes = Counter(tuple(buffer.shape) for buffer in module.buffers())
@@ -111,13 +115,15 @@ class Models:
 
     def idle_names(self, optimizers: Iterable[Any]) -> set[str]:
         """The weights that nothing trains, and the buffers of the models that are merely kept."""
-        held = {id(p) for each in optimizers for p in parameters_of(each) if p.requires_grad}
+        held: set[int] = set()
+        for optimizer in optimizers:
+            held.update(id(param) for param in parameters_of(optimizer) if param.requires_grad)
         weights = {name for name, slot in self.slots().items() if id(slot.trained) not in held}
         idle = [model for model in self._named() if model.is_idle]
         return weights | {name for model in idle for name in self.buffers(model.root)}
 
     def choose_namings(self, trained: Iterable[Tensor]) -> None:
-        """On the ranks. The only model that trains needs no label."""
+        """On the ranks: labels each new model by its class. A sole trained model gets no label."""
         held = set(map(id, trained))
         new = [model for model in self._found if model.key not in self.namings]
         training = [
@@ -127,27 +133,30 @@ class Models:
         ]
         for model in new:
             labels = {naming.label for naming in self.namings.values()}
-            numbered = (f"{model.kind}{n if n > 1 else ''}" for n in range(1, len(labels) + 2))
-            label = next(each for each in numbered if each not in labels)
+            label = model.kind
+            number = 1
+            while label in labels:
+                number += 1
+                label = f"{model.kind}{number}"
             if len(training) == 1 and training[0] is model and "" not in labels:
                 label = ""
             self.namings[model.key] = Naming(label, model.path)
 
     def apply_namings(self) -> bool:
-        """Whether that has named a model."""
+        """Names the models that have a naming by now. Returns whether there was any."""
         named = len(self._named())
         for model in self._found:
             if model.is_named or model.key not in self.namings:
                 continue
             naming = self.namings[model.key]
-            core = next(each for _, name, each in Names().walk(model.root) if name == model.path)
+            core = next(part for _, name, part in Names().walk(model.root) if name == model.path)
             self.names.pin(model.root, naming.label)
             self.names.pin(core, join(naming.label, naming.path))
             model.reader = ModelReader(Setup(model.root), self.names)
             model.is_named = True
             self.collection = _Collection()
-            for index, each in enumerate(self._named()):
-                self.collection.add_module(str(index), each.root)
+            for index, member in enumerate(self._named()):
+                self.collection.add_module(str(index), member.root)
         return len(self._named()) > named
 
     def slots(self) -> dict[str, Slot]:
@@ -197,13 +206,16 @@ class Models:
         )
 
     def name_of(self, called: nn.Module) -> str | None:
-        """One side may call a model through a wrapper of its own, and the other directly."""
+        """The name of a called module, which is the model's label if it is the model's entry.
+
+        One side may call a model through a wrapper of its own, and the other directly.
+        """
         if (model := self._around(called)) is None:
             return None
         naming = self.namings[model.key]
         name = self.names.of_modules(model.root)[called]
-        if is_within(join(naming.label, naming.path), name):
-            model.entry = name if model.entry is None else model.entry
+        if model.entry is None and is_within(join(naming.label, naming.path), name):
+            model.entry = name
         return naming.label if name == model.entry else name
 
     def _around(self, module: nn.Module) -> _Model | None:
@@ -241,23 +253,22 @@ class Models:
 
 
 def has_parameters(module: nn.Module) -> bool:
-    return any(shards.own_parameters(each) for each in module.modules())
-
-
-def parameters_of(optimizer: Any) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
+    return any(shards.own_parameters(part) for part in module.modules())
 
 
 def _all_modules() -> list[nn.Module]:
     # By type, since isinstance() would wake lazy proxies. A half-made module has no parts.
-    found = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
+    found = (value for value in gc.get_objects() if issubclass(type(value), nn.Module))
     return [
         module for module in found if "_modules" in vars(module) and type(module) is not _Collection
     ]
 
 
 def _parents() -> dict[int, list[nn.Module]]:
-    """A module does not know its parent, and a framework may call any part of the user's model."""
+    """The parents of each module, by its id.
+
+    A module does not know its parent, and a framework may call any part of the user's model.
+    """
     gc.collect()
     parents: dict[int, list[nn.Module]] = {}
     for module in _all_modules():
@@ -274,7 +285,10 @@ def _outermost(module: nn.Module, parents: Mapping[int, list[nn.Module]]) -> nn.
 
 
 def _model_around(called: nn.Module, parents: Mapping[int, list[nn.Module]]) -> nn.Module:
-    """A slice such as `model[:2]` has no parent, and yet all its parts belong to one model."""
+    """The model that a called module belongs to.
+
+    A slice such as `model[:2]` has no parent, and yet all its parts belong to one model.
+    """
     outermost = _outermost(called, parents)
     parts = [child for _, child in shards.children(called) if has_parameters(child)]
     if outermost is not called or not parts or shards.own_parameters(called):
@@ -309,6 +323,10 @@ class Changes:
         changed = {name: copied(state[name]) for name in self.find(state)}
         self.latest.update(changed)
         return changed
+
+    def take_new(self, state: Shards) -> dict[str, Shard]:
+        """Copies of those that have never been taken."""
+        return self.take({name: state[name] for name in state if name not in self.latest})
 
     def find(self, state: Shards) -> list[str]:
         flags = {name: _differs(shard, self.latest.get(name)) for name, shard in state.items()}

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from numbers import Integral, Real
 from typing import Any, NoReturn
 
@@ -19,7 +20,7 @@ from gradparity._drivers import without_gpu
 from gradparity._drivers.calls import Arguments, without_unused_outputs
 from gradparity._drivers.compat import fork_workers_by_default, scaler_state
 from gradparity._drivers.gradients import Read
-from gradparity._drivers.models import copied, parameters_of
+from gradparity._drivers.models import copied
 from gradparity._drivers.sources import RankSources
 from gradparity._drivers.starting import join_our_ranks
 from gradparity._drivers.updates import Phase, Window
@@ -51,6 +52,7 @@ from gradparity._record.stack import script_line, serves_data_parallel
 from gradparity._reference import compat
 from gradparity._reference.dropout import DropoutOff, layer_rates
 from gradparity._reference.following import Width
+from gradparity._reference.recipe import parameters_of
 from gradparity._shards.compat import data_parallel_groups
 from gradparity._shards.names import Names, join
 from gradparity._shards.reader import ModelReader
@@ -92,7 +94,7 @@ class Refusal:
 
 def run_ranks(ctx: Context, arguments: Mapping[str, Any], task: Task, emit: Any) -> None:
     with RankProbes(task.probes, ctx.device) as probes, ExitStack() as listening:
-        kind = _RankWatcher if task.traced_step is None else _Tracer
+        kind = _RankWatcher if task.traced_step is None else _TracingWatcher
         watcher = kind(ctx.device, task, emit, probes)
         with suppress(TorchChanged):  # The probes have a note on that.
             listening.enter_context(COLLECTIVES.listening(_InsideCalls(watcher)))
@@ -153,13 +155,18 @@ def _read_result(result: Any) -> tuple[dict[str, Shard], list[str]]:
 
 
 class _InsideCalls(Listener):
+    """Notes the calls that launch collectives other than those of data parallel."""
+
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
 
     def launched(self, launch: Launch) -> None:
         running = self._watcher.running
-        if running is not None and not running[0].communicates:
-            running[0].communicates = not serves_data_parallel()
+        if running is None:
+            return
+        call, _ = running
+        if not call.communicates:
+            call.communicates = not serves_data_parallel()
 
 
 class _RankWatcher(Watcher):
@@ -191,7 +198,7 @@ class _RankWatcher(Watcher):
         raise AssertionError(reason)
 
     def take_in_models(self, begins: bool) -> None:
-        held = (param for each in self.optimizers() for param in parameters_of(each))
+        held = chain.from_iterable(map(parameters_of, self.optimizers()))
         self.models.choose_namings(held)
         if self.models.apply_namings() and not self.step:
             constants = self.models.constants()
@@ -260,7 +267,7 @@ class _RankWatcher(Watcher):
             self.end_step(is_last=True)
 
     def end_step(self, is_last: bool) -> None:
-        """That of the update before, once it is known what the program did after it."""
+        """Ends the step of the update before, once it is known what the program did after it."""
         if is_last:
             self._phase.close()
         if self.step == self._task.first_step:
@@ -350,7 +357,10 @@ class _RankWatcher(Watcher):
         return weights, {name: shard for name, shard in changed.items() if name not in weights}
 
     def _report(self, event: object, is_last: bool) -> None:
-        """After its last event a rank waits to be killed: unwinding could write a checkpoint."""
+        """Emits an event. After its last, a rank waits to be killed.
+
+        Unwinding the program instead could write a checkpoint.
+        """
         if not is_last:
             self._emit(event)
             return
@@ -363,7 +373,7 @@ class _RankWatcher(Watcher):
         self._phase.enter_context(self._probes.phase(name, self.step))
 
 
-class _Tracer(_RankWatcher):
+class _TracingWatcher(_RankWatcher):
     """Emits `None` for each update before the traced one, and then that one's `TracedPass`."""
 
     _trace: Trace | None = None

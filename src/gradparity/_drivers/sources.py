@@ -12,14 +12,14 @@ import torch
 from gradparity._drivers import first_values
 from gradparity._drivers.draws import Draws
 from gradparity._drivers.handover import DrawHandover, LoaderHandover
-from gradparity._drivers.loaders import Loaders, Pass, ReadLog
+from gradparity._drivers.loaders import LoaderPass, Loaders, ReadLog
 from gradparity._reference.following import Lead, Width
 from gradparity._sources import Draw, DrawId, Handed
 
 Make = Callable[[], tuple[Any, DrawId, Draw | None]]
 
 
-class Program(Protocol):
+class WatchedProgram(Protocol):
     device: torch.device
     step: int
 
@@ -34,8 +34,8 @@ class Program(Protocol):
     def forget_draws(self) -> None: ...
 
 
-class Sources(ABC):
-    def __init__(self, program: Program) -> None:
+class WatchedSources(ABC):
+    def __init__(self, program: WatchedProgram) -> None:
         self.device = program.device
         self.mode = Draws(self)
         self.made: set[DrawId] = set()
@@ -75,10 +75,11 @@ class Sources(ABC):
         result, id_, draw = make()
         if not self._program.step:
             self.made.add(id_)
-        if is_in_loop and draw is not None:
+        if not is_in_loop:
+            return result
+        if draw is not None:
             result = self._in_loop(result, draw, has_any_size)
-        if is_in_loop:
-            self._program.note_draws()
+        self._program.note_draws()
         return result
 
     def _note_unseen_draws(self) -> None:
@@ -92,21 +93,21 @@ class Sources(ABC):
     def on_loader(self, loader: Any) -> None: ...
 
     @abstractmethod
-    def on_batch(self, running: Pass, indices: list[int] | None, batch: Any) -> Any: ...
+    def on_batch(self, running: LoaderPass, indices: list[int] | None, batch: Any) -> Any: ...
 
     @abstractmethod
     def _in_loop(self, result: Any, draw: Draw, has_any_size: bool) -> Any: ...
 
 
-class RankSources(Sources):
-    def __init__(self, program: Program) -> None:
+class RankSources(WatchedSources):
+    def __init__(self, program: WatchedProgram) -> None:
         super().__init__(program)
         self.log = ReadLog()
 
     def on_loader(self, loader: Any) -> None:
         pass
 
-    def on_batch(self, running: Pass, indices: list[int] | None, batch: Any) -> Any:
+    def on_batch(self, running: LoaderPass, indices: list[int] | None, batch: Any) -> Any:
         self.log.add_batch(running, indices, batch)
         return batch
 
@@ -115,8 +116,10 @@ class RankSources(Sources):
         return result
 
 
-class FollowedSources(Sources):
-    def __init__(self, program: Program, lead: Callable[[], Lead | None], width: Width) -> None:
+class FollowedSources(WatchedSources):
+    def __init__(
+        self, program: WatchedProgram, lead: Callable[[], Lead | None], width: Width
+    ) -> None:
         super().__init__(program)
         self.handed = Handed()
         self._lead = lead
@@ -132,7 +135,7 @@ class FollowedSources(Sources):
             self._catch_up()
             self._loaders.widen(loader)
 
-    def on_batch(self, running: Pass, indices: list[int] | None, batch: Any) -> Any:
+    def on_batch(self, running: LoaderPass, indices: list[int] | None, batch: Any) -> Any:
         self._has_read_a_batch = True
         return self._loaders.batch(running, indices, batch) if self._catch_up() else batch
 
@@ -158,7 +161,7 @@ class FollowedSources(Sources):
         return result
 
     def _catch_up(self) -> bool:
-        """Whether the ranks have made the update that the program is about to make."""
+        """Takes in the ranks' reads for the coming update. `False` if their program has ended."""
         lead = self._lead()
         if lead is not None and self._taken_in < self._program.step:
             self._taken_in = self._program.step

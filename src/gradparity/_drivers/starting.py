@@ -38,7 +38,7 @@ _JOINING = frozenset({"init_process_group", "init_device_mesh"})
 
 
 def join_our_ranks(ctx: Context) -> dict[Any, Any]:
-    """Returns the functions that it has replaced, each with its replacement."""
+    """Patches the ways to start and join workers. Returns each function with its replacement."""
     environment = dict(os.environ)
     wrap(distributed_c10d, "rendezvous", partial(_at_our_store, ctx, environment))
     on_our_ranks = partial(_lightning_on_our_ranks, ctx, environment)
@@ -116,13 +116,18 @@ def _joins_a_group(function: Any) -> bool:
                 return True
             # A name may be a global, or an attribute of a module that the function names.
             found = [value.__globals__.get(name) for name in names]
-            modules = [each for each in found if type(each) is ModuleType]
-            waiting += [*found, *(vars(each).get(name) for each in modules for name in names)]
+            waiting += found
+            for module in found:
+                if type(module) is ModuleType:
+                    waiting += [vars(module).get(name) for name in names]
     return False
 
 
 def _at_our_store(ctx: Context, environment: Mapping[str, str], rendezvous: Any) -> Any:
-    """The two sides run at once, and would meet at any address that the program has chosen."""
+    """Redirects the rendezvous to this run's store.
+
+    The two sides run at once, and would meet at any address that the program has chosen.
+    """
     address = {name: environment[name] for name in ("MASTER_ADDR", "MASTER_PORT")}
 
     def redirected(url: str, rank: int = -1, world_size: int = -1, **kwargs: Any) -> Any:

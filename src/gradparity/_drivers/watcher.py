@@ -29,8 +29,8 @@ from gradparity._drivers.calls import (
     with_tensors,
 )
 from gradparity._drivers.gradients import Gradients, Read
-from gradparity._drivers.models import Changes, Models, has_parameters, parameters_of
-from gradparity._drivers.sources import Sources
+from gradparity._drivers.models import Changes, Models, has_parameters
+from gradparity._drivers.sources import WatchedSources
 from gradparity._drivers.updates import Phase, Steps, Window
 from gradparity._drivers.without_gpu import OnTheCpu
 from gradparity._events import Call
@@ -38,6 +38,7 @@ from gradparity._nested import tensors_in
 from gradparity._randomness import RandomState, drew_numbers, random_state
 from gradparity._record.stack import script_line
 from gradparity._reference.compat import BatchNorm
+from gradparity._reference.recipe import parameters_of
 from gradparity._reference.wrapped import whole
 from gradparity._shards.compat import own_buffers, plain_data
 from gradparity._shards.names import join
@@ -51,7 +52,7 @@ _JOIN = (
 
 
 class Watcher(ABC):
-    sources: Sources
+    sources: WatchedSources
 
     def __init__(self, device: torch.device, first_step: int = 0) -> None:
         self.device = device
@@ -83,7 +84,7 @@ class Watcher(ABC):
 
     @abstractmethod
     def refuse(self, reason: str) -> NoReturn:
-        """Not by an exception, which the program might catch."""
+        """Ends the run. It raises no exception, which the program might catch."""
 
     @abstractmethod
     def take_in_models(self, begins: bool) -> None:
@@ -136,7 +137,7 @@ class Watcher(ABC):
 
     def optimizers(self) -> list[Any]:
         alive = (reference() for reference in self._optimizers)
-        return [each for each in alive if hasattr(each, "param_groups")]
+        return [optimizer for optimizer in alive if hasattr(optimizer, "param_groups")]
 
     def aside(self) -> AbstractContextManager[None]:
         """Without our function modes, which a model and our own work have no use for."""
@@ -167,7 +168,7 @@ class Watcher(ABC):
     # Forward.
 
     def _is_watched(self) -> bool:
-        """A DataLoader's workers and threads may call modules too."""
+        """Whether this is the program's main thread. A loader's workers may call modules too."""
         is_main = threading.current_thread() is threading.main_thread()
         return os.getpid() == self._pid and is_main
 
@@ -222,7 +223,7 @@ class Watcher(ABC):
         return self.models.name_of(module)
 
     def _begin_if_due(self, called: nn.Module | None) -> None:
-        """See [Note: Updates]."""
+        """Begins the update's pass, or begins it again, where [Note: Updates] says so."""
         window = self.window
         begins = window.phase is Phase.BETWEEN
         if window.phase is Phase.FORWARD and called is not None:
@@ -234,18 +235,13 @@ class Watcher(ABC):
         if begins or called is None:
             for optimizer in self.optimizers():
                 self.models.add_trained_by(optimizer)
-            self._wraps_fsdp1 = self._wraps_fsdp1 or compat.around_fsdp1_clipping(
-                self._around_clipping
-            )
+            if not self._wraps_fsdp1:
+                self._wraps_fsdp1 = compat.around_fsdp1_clipping(self._around_clipping)
         self.take_in_models(begins)
         if not begins:
-            for changes, state in (
-                (self.weights, self.models.weights()),
-                (self.buffers, self.models.buffers()),
-            ):
-                window.changed |= changes.take(
-                    {n: state[n] for n in state if n not in changes.latest}
-                )
+            # Only the tensors of a model that has just been found.
+            window.changed |= self.weights.take_new(self.models.weights())
+            window.changed |= self.buffers.take_new(self.models.buffers())
             return
         self.note_changes()
         window.calls = {}
@@ -309,6 +305,7 @@ class Watcher(ABC):
         return output
 
     def note_draws(self) -> None:
+        """Notes in the window whether a generator has moved since it was last read."""
         before = self._random
         self.forget_draws()
         if before is not None and self._optimizers and self._random is not None:
@@ -324,14 +321,14 @@ class Watcher(ABC):
 
         @uncompiled
         def counts(args: Any, kwargs: Any) -> bool:
-            """A gradient that is taken for a penalty or for an attack trains nothing."""
+            """Whether this backward trains. One for a penalty or for an attack does not."""
             if not self._is_watched() or in_autograd_task() or is_compiler_running():
                 return False
             if compat.is_transforming() or self.running is not None or self._counts_backward:
                 return False
             given = signature.bind(*args, **kwargs).arguments
             inputs = tensors_in(given.get("inputs"))
-            trains = not inputs or any(isinstance(each, nn.Parameter) for each in inputs)
+            trains = not inputs or any(isinstance(tensor, nn.Parameter) for tensor in inputs)
             if not trains or given.get("create_graph"):
                 return False
             self._enter_backward(tensors_in(next(iter(given.values()))))
@@ -436,7 +433,10 @@ class Watcher(ABC):
         return watched
 
     def only_makes_state(self, optimizer: Any) -> bool:
-        """`get_state_dict` steps a fresh optimizer on zeros, at a learning rate of zero."""
+        """Whether this step is no update.
+
+        `get_state_dict` steps a fresh optimizer on zeros, at a learning rate of zero.
+        """
         has_rate = any(group.get("lr") for group in optimizer.param_groups)
         if self.window.backwards and (optimizer.state or has_rate):
             return False
@@ -457,13 +457,14 @@ class Watcher(ABC):
         self.window.phase = Phase.STEPPING
         held = self.models.held_by(optimizer)
         grads = self.gradients.read(self.models.slots(), held, is_scaled=scaler is not None)
-        if flags := scaler and compat.overflow_flags(scaler, optimizer):
+        flags = None if scaler is None else compat.overflow_flags(scaler, optimizer)
+        if flags:
             grads = replace(grads, overflowed=any(map(bool, flags)))
         calls = sorted(self.window.calls.values(), key=lambda call: call.number)
         if not self.window.backwards and not self._judged.issuperset(held):
             calls = self._earlier_calls + calls  # Several optimizers share one backward.
         self._judged.update(grads.raw)
-        self._earlier_calls = [call for call in calls if len(self.optimizers()) > 1]
+        self._earlier_calls = list(calls) if len(self.optimizers()) > 1 else []
         with torch.no_grad():
             self.before_update(optimizer, grads, calls)
 
@@ -478,5 +479,8 @@ class Watcher(ABC):
 
 @uncompiled
 def _draws_for_the_loop(module: nn.Module) -> bool:
-    """A criterion or a transform is no model, and a lazy model has yet to draw its weights."""
+    """Whether random draws inside this module count as the loop's, and so stay watched.
+
+    A criterion or a transform is no model, and a lazy model has yet to draw its weights.
+    """
     return not has_parameters(module) or any(map(nn.parameter.is_lazy, module.parameters()))

@@ -60,14 +60,13 @@ class OnTheCpu(TorchFunctionMode):
         torch.serialization.register_package(0, lambda storage: None, self._load)
         for name in ("cuda", "pin_memory", "record_stream"):
             setattr(Tensor, name, self._staying())
-        torch.cuda.Stream = _Stream  # type: ignore[misc, assignment]
+        torch.cuda.Stream = _CpuStream  # type: ignore[misc, assignment]
         for name, stand_in in _stand_ins().items():
             owner, _, leaf = name.rpartition(".")
             module = getattr(torch, owner)
-            # A library that counts GPUs would go on to use them.
-            knowing = (
-                "-packages" if leaf in ("device_count", "current_accelerator") else TORCH_FOLDER
-            )
+            # An installed library that counts GPUs would go on to use them, so it gets the truth.
+            counts_gpus = leaf in ("device_count", "current_accelerator")
+            knowing = "-packages" if counts_gpus else TORCH_FOLDER
             setattr(module, leaf, _unless_called_in(knowing, getattr(module, leaf), stand_in))
         for kind in (DistributedDataParallel, FullyShardedDataParallel, device_mesh.DeviceMesh):
             kind.__init__ = self._with_cpu_arguments(kind.__init__)  # type: ignore[method-assign]
@@ -114,7 +113,7 @@ class OnTheCpu(TorchFunctionMode):
         return on_the_cpu
 
 
-class _Stream(torch.cpu.Stream):
+class _CpuStream(torch.cpu.Stream):
     """For loaders that prefetch on a stream of their own."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -157,7 +156,7 @@ def _stand_ins() -> dict[str, Any]:
 
 
 def _unless_called_in(folder: str, original: Any, stand_in: Any) -> Any:
-    """torch itself must go on knowing that there is no GPU."""
+    """Calls `stand_in`, except from torch and from `folder`, which must know there is no GPU."""
 
     @wraps(original)
     def either(*args: Any, **kwargs: Any) -> Any:
@@ -168,7 +167,7 @@ def _unless_called_in(folder: str, original: Any, stand_in: Any) -> Any:
 
 
 def _is_caller_in(folder: str) -> bool:
-    """The caller of the function that asks."""
+    """Whether the function that asks was called from a file whose path contains `folder`."""
     return folder in sys._getframe(2).f_code.co_filename
 
 
