@@ -25,7 +25,7 @@ def borrowing(model: nn.Module, device: torch.device | None) -> Iterator[None]:
     A builder may hand out modules or tensors that the caller holds too, such as a backbone that
     was loaded once, and nothing tells those from fresh ones.
     """
-    modules = [(m, type(m), _with_own_containers(vars(m))) for m in model.modules()]
+    modules = [(m, type(m), _with_copied_containers(vars(m))) for m in model.modules()]
     generators = generator_states(model, Names())
     tensors: list[tuple[Tensor, Tensor, Any]] = []
     saved: dict[int, Tensor] = {}
@@ -55,14 +55,15 @@ def borrowing(model: nn.Module, device: torch.device | None) -> Iterator[None]:
                 values = saved.pop(index).to(data.device)
                 if data.is_sparse or not same_bits(data, values):
                     data.copy_(values)
-            tensor.requires_grad_(requires_grad).grad = grad
+            tensor.requires_grad_(requires_grad)
+            tensor.grad = grad
             vars(tensor).clear()
             vars(tensor).update(attributes)
 
 
 def _move_to_host(saved: dict[int, Tensor]) -> Callable[[], None]:
     """Frees the GPU of these copies while the ranks start. Returns a way to wait for that."""
-    large = [index for index, own in saved.items() if own.is_cuda and own.numel() > _STAYS_ON_GPU]
+    large = [i for i, values in saved.items() if values.is_cuda and values.numel() > _STAYS_ON_GPU]
     if not large:
         return lambda: None
     torch.cuda.synchronize(saved[large[0]].device)
@@ -77,6 +78,6 @@ def _move_to_host(saved: dict[int, Tensor]) -> Callable[[], None]:
     return thread.join
 
 
-def _with_own_containers(attributes: Mapping[str, Any]) -> dict[str, Any]:
+def _with_copied_containers(attributes: Mapping[str, Any]) -> dict[str, Any]:
     kinds = (list, dict, set, deque)
     return {name: copy.copy(v) if isinstance(v, kinds) else v for name, v in attributes.items()}
