@@ -17,7 +17,7 @@ from gradparity._record.events import Recorded
 from gradparity._shards.reader import ParamFacts
 from gradparity._shards.shard import Shard, Shards
 from gradparity._sources import DrawId, Reads
-from gradparity._tolerance.optimizers import Settings, StateSummary
+from gradparity._tolerance.optimizers import OptimizerSettings, StateSummary
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Loss:
 class OptimizerView:
     """A rank's optimizers, by the name of each parameter that they hold."""
 
-    settings: Mapping[str, Settings]
+    settings: Mapping[str, OptimizerSettings]
     """Empty for an optimizer that did not step."""
     state: Mapping[str, StateSummary]
 

@@ -149,9 +149,9 @@ def test_one_rounding_in_half_precision_needs_no_search(noise, error, outcome):
         size = noise * (20 if abs(perturbation.strength) > 3 else 1)
         return {"w": expected["w"] + size * randn(64, 64, seed=len(drawn))}
 
-    def judge(own_eps):
+    def judge(reference_eps):
         drawn.clear()
-        rule = ValueTolerance(Noise(expected, Replays(perturbed)), own_eps=own_eps)
+        rule = ValueTolerance(Noise(expected, Replays(perturbed)), reference_eps=reference_eps)
         return rule([("w", expected["w"] + error * randn(64, 64, seed=99))])[0].passed, len(drawn)
 
     assert judge(torch.finfo(torch.bfloat16).eps) == outcome

@@ -111,7 +111,7 @@ def _at_the_outputs(passes: Passes, replay: StepReplay) -> Answer:
         for place, grad in each.output_grads.tensors().items()
     }
     asked = _asked_of_the_ranks(passes, {each.key: each for each in calls})
-    dtypes = (replay.own_dtype, passes.check.plan.precision.compute)
+    dtypes = (replay.reference_dtype, passes.check.plan.precision.compute)
     coarsest = max(map(eps, (*dtypes, *(grad.dtype for grad in actual.values()))))
     bound = max(LEAST_GAP, _ROUNDINGS * coarsest)
     # The loss counts padding, of which the sides have other amounts.
@@ -233,12 +233,12 @@ def _by_weights(passes: Passes, replay: StepReplay, done: Pass) -> Answer:
     factor, even = common_factor({"": target}, {"": basis.sum(1)})
     weights = torch.linalg.pinv(basis) @ target
     left = float((basis @ weights - target).norm() / target.norm())
-    rounding = max(close, eps(replay.own_dtype))
+    rounding = max(close, eps(replay.reference_dtype))
     explained = math.sqrt(max(even**2 - left**2, 0.0))
     is_weighted = explained > max(LEAST_GAP, rounding, _WEIGHTS_EXPLAIN * left)
     residual = left if is_weighted else even
     if residual > LEAST_GAP:
-        unit = max(FP32_STRENGTH * eps(torch.float32), rounding_unit(replay.own_dtype))
+        unit = max(FP32_STRENGTH * eps(torch.float32), rounding_unit(replay.reference_dtype))
         moved = run(
             own_start, replace(replay.arithmetic, perturbation=Perturbation(0, 1), unit=unit)
         )
@@ -260,7 +260,7 @@ def _may_go_by_the_loss(passes: Passes, replay: StepReplay) -> bool:
     """
     shapes = [grad.shape for own in passes.own_calls for grad in own.call.output_grads.values()]
     are_losses = all(math.prod(shape) == 1 for shape in shapes)
-    return passes.step > 0 and are_losses and eps(replay.own_dtype) <= eps(torch.float32)
+    return passes.step > 0 and are_losses and eps(replay.reference_dtype) <= eps(torch.float32)
 
 
 def _tell_the_weights(losses: Sequence[float]) -> bool:

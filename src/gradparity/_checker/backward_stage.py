@@ -368,7 +368,7 @@ def _note_what_widened(replay: StepReplay, results: Sequence[Result]) -> None:
     step = replay.step
     inexact = [r.name for r in results if r.verdict.error > first_bound(torch.float32)]
     is_declared = precision.compute is not None or precision.reduce is not None
-    is_low = eps(replay.own_dtype) > eps(torch.float32)
+    is_low = eps(replay.reference_dtype) > eps(torch.float32)
     dtype = replay.arithmetic.param_dtype
     units = replay.arithmetic.units
     casting = [name for name, cast in units.items() if name and dtype is not None and cast == dtype]

@@ -136,7 +136,7 @@ def _repeats_own_calls(passes: Passes, replay: StepReplay) -> bool:
         if output.is_floating_point()
     }
     distance = gap(computed, {name: replayed[name] for name in computed if name in replayed})
-    return not distance > max(LEAST_GAP, MARGIN * eps(replay.own_dtype))
+    return not distance > max(LEAST_GAP, MARGIN * eps(replay.reference_dtype))
 
 
 def _for_want_of_a_replay(

@@ -16,7 +16,7 @@ from gradparity._shards.assemble import same_bits
 from gradparity._shards.compat import is_quantized, memory_of, plain_data
 from gradparity._tolerance.compare import eps
 from gradparity._tolerance.noise import Tensors
-from gradparity._tolerance.optimizers import Settings, States
+from gradparity._tolerance.optimizers import OptimizerSettings, States
 from gradparity._wording import name_dtype
 
 # These keep neither a master copy nor what rounding has left over. Another optimizer may.
@@ -33,7 +33,10 @@ class RoundedAway:
     """Of the elements with a gradient that an update left as they were, in the liveliest step."""
 
     def count(
-        self, params: Mapping[str, Tensor], before: Tensors, settings: Mapping[str, Settings]
+        self,
+        params: Mapping[str, Tensor],
+        before: Tensors,
+        settings: Mapping[str, OptimizerSettings],
     ) -> None:
         """After a step of the reference that drew no random numbers."""
         if self.least_share is not None and self.least_share <= _MOSTLY:

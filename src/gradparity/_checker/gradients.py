@@ -26,7 +26,7 @@ def value_rule(replay: StepReplay, noise: Noise) -> ValueTolerance:
         replay.coarsest_eps,
         replay.check.tolerances,
         replay.computed_eps,
-        own_eps=eps(replay.own_dtype),
+        reference_eps=eps(replay.reference_dtype),
     )
 
 
@@ -52,12 +52,12 @@ def _measure_what_could_hide(
     In half precision that is far more than the first bound, so one pass of the first step shows it.
     """
     card = replay.check.card
-    if eps(replay.own_dtype) <= eps(torch.float32) or not all(r.passed for r in results):
+    if eps(replay.reference_dtype) <= eps(torch.float32) or not all(r.passed for r in results):
         return
     names = [r.name for r in results if r.verdict.resolution and r.name not in card.could_hide]
     noise = Noise({name: expected[name] for name in names}, replay.replays())
     for name in names:
-        card.could_hide[name] = resolution_of(noise, name, replay.own_dtype)
+        card.could_hide[name] = resolution_of(noise, name, replay.reference_dtype)
 
 
 def has_same_forward(replay: StepReplay, done: Pass, losses: Mapping[int, float]) -> bool:

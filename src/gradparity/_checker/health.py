@@ -65,7 +65,7 @@ def require_repeatable(replay: StepReplay, first: Pass) -> bool:
     same_loss = losses[0] == losses[1] or all(map(math.isnan, losses))
     if same_loss and not differing:
         return True
-    bound = max(_REPEAT_BOUND, 2 * eps(replay.own_dtype))
+    bound = max(_REPEAT_BOUND, 2 * eps(replay.reference_dtype))
     has_near_loss = same_loss or math.isclose(*losses, rel_tol=bound)
     if same_loss or replay.check.reference.device.type == "cuda":
         bound = max(bound, _BACKWARD_REPEAT_BOUND)

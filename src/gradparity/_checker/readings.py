@@ -258,7 +258,7 @@ class SplitQuestion:
         # What loss_fn or Reference(wrapper=...) rounds stays rounded, whatever we cast.
         unit = FP32_STRENGTH * eps(torch.float32)
         if self._arithmetic.param_dtype != torch.float32:
-            unit = max(unit, rounding_unit(self.replay.own_dtype))
+            unit = max(unit, rounding_unit(self.replay.reference_dtype))
         if self._has_float8_layers:
             unit = _FLOAT8_UNIT
         arithmetic = replace(self._arithmetic, perturbation=Perturbation(0, 1), unit=unit)

@@ -102,7 +102,7 @@ class StepReplay:
             starts = [replace(s, grad_scale=s.grad_scale * factor) for s in self.reading.starts]
             return self.outputs(self.as_declared(starts, perturbation))
 
-        return replace(self.replays(), perturbed=rescaled, unit=rounding_unit(self.own_dtype))
+        return replace(self.replays(), perturbed=rescaled, unit=rounding_unit(self.reference_dtype))
 
     def perturbed(self, perturbation: Perturbation, starts: Sequence[Start] = ()) -> Pass:
         moved = replace(self.arithmetic, perturbation=perturbation, unit=self.unit)
@@ -158,10 +158,10 @@ class StepReplay:
     @property
     def computed_eps(self) -> float:
         """Other kernels round their results in the reference's own dtype, but to other values."""
-        return eps(self.own_dtype) if self.runs_other_kernels else 0.0
+        return eps(self.reference_dtype) if self.runs_other_kernels else 0.0
 
     @cached_property
-    def own_dtype(self) -> torch.dtype:
+    def reference_dtype(self) -> torch.dtype:
         """The coarsest dtype that the reference computes in, apart from scaled float8."""
         graph = self.check.reference.replayer.graph
         seen = graph.dtypes if graph is not None else ()
@@ -170,7 +170,7 @@ class StepReplay:
     @cached_property
     def unit(self) -> float:
         """How far to perturb. The reference's own low precision counts only in other kernels."""
-        counted = self.own_dtype if self.runs_other_kernels else None
+        counted = self.reference_dtype if self.runs_other_kernels else None
         return max(rounding_unit(self.check.plan.precision.compute, counted), self.reading.unit)
 
     @cached_property

@@ -31,7 +31,7 @@ from gradparity._tolerance.distance import is_finite
 from gradparity._tolerance.noise import Perturbation, Tensors
 from gradparity._tolerance.optimizers import (
     Difference,
-    Settings,
+    OptimizerSettings,
     States,
     StateTolerance,
     settings_differences,
@@ -134,7 +134,11 @@ class UpdateCheck:
             )
 
     def _check_replica(
-        self, update: Update, settings: Mapping[str, Settings], model_rank: int, has_drift: bool
+        self,
+        update: Update,
+        settings: Mapping[str, OptimizerSettings],
+        model_rank: int,
+        has_drift: bool,
     ) -> list[Result]:
         stepper = self.stepper
         plain = self.stepper.plain
@@ -243,7 +247,7 @@ class UpdateCheck:
                 "does, give the reference the same with after_backward."
             )
 
-    def _is_same_code(self, update: Update, settings: Mapping[str, Settings]) -> bool:
+    def _is_same_code(self, update: Update, settings: Mapping[str, OptimizerSettings]) -> bool:
         held = [entry for view in update.views for entry in view.settings.items()]
         if self.declared is not None or not settings.keys() <= {name for name, _ in held}:
             return False
@@ -288,7 +292,7 @@ class UpdateCheck:
         return differences
 
     def _note_how_sharp(
-        self, update: Update, settings: Mapping[str, Settings], results: Sequence[Result]
+        self, update: Update, settings: Mapping[str, OptimizerSettings], results: Sequence[Result]
     ) -> None:
         resolutions = {
             r.name: r.verdict.resolution for r in results if r.name not in update.written
@@ -364,7 +368,10 @@ class _Again:
 
 
 def _other_settings(
-    update: Update, ranks: Sequence[int], expected: Mapping[str, Settings], names: Container[str]
+    update: Update,
+    ranks: Sequence[int],
+    expected: Mapping[str, OptimizerSettings],
+    names: Container[str],
 ) -> Differences:
     differences: Differences = []
     for rank in ranks:
@@ -403,7 +410,7 @@ def _skipped_in_part(stepper: ReferenceModel, update: Update) -> Update:
     return replace(update, skipped=False, load_grads=load_grads)
 
 
-def _decay(settings: Settings) -> float:
+def _decay(settings: OptimizerSettings) -> float:
     rate, decay = (settings.values.get(key) for key in ("lr", "weight_decay"))
     return (
         abs(rate * decay)

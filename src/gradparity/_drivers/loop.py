@@ -46,7 +46,12 @@ from gradparity._shards.names import Names
 from gradparity._shards.plain import generator_states
 from gradparity._shards.reader import ModelReader
 from gradparity._shards.shard import Shards, shard_of, unscaled
-from gradparity._tolerance.optimizers import Settings, read_settings, summarize_state, unwrapped
+from gradparity._tolerance.optimizers import (
+    OptimizerSettings,
+    read_settings,
+    summarize_state,
+    unwrapped,
+)
 
 if TYPE_CHECKING:
     from gradparity._drivers.checkpoints import Checkpointing
@@ -291,9 +296,9 @@ class Rank:
         return True
 
     @contextmanager
-    def _watching_settings(self) -> Iterator[dict[int, Settings]]:
+    def _watching_settings(self) -> Iterator[dict[int, OptimizerSettings]]:
         """Reads each optimizer's settings as it steps. The user's own step may set them first."""
-        settings: dict[int, Settings] = {}
+        settings: dict[int, OptimizerSettings] = {}
         with ExitStack() as stack:
             if self.setup.step is not None:
                 stack.enter_context(compat.before_any_step(partial(self._note_stepping, settings)))
@@ -307,14 +312,14 @@ class Rank:
                     )
             yield settings
 
-    def _note_stepping(self, settings: dict[int, Settings], optimizer: Any) -> None:
+    def _note_stepping(self, settings: dict[int, OptimizerSettings], optimizer: Any) -> None:
         """`Setup(step=...)` may step a new optimizer in the place of the one that it is given."""
         known = [*self.optimization.optimizers, *map(unwrapped, self.optimization.optimizers)]
         if optimizer not in known and unwrapped(optimizer) is optimizer:
             self.successors.append(optimizer)
             settings.update(read_settings(optimizer))
 
-    def _view_optimizers(self, settings: Mapping[int, Settings]) -> OptimizerView:
+    def _view_optimizers(self, settings: Mapping[int, OptimizerSettings]) -> OptimizerView:
         states: dict[int, Mapping[str, Any]] = {}
         for optimizer in (*map(unwrapped, self.optimization.optimizers), *self.successors):
             for param in parameters_of(optimizer):

@@ -57,7 +57,12 @@ from gradparity._shards.compat import data_parallel_groups
 from gradparity._shards.names import Names, join
 from gradparity._shards.reader import ModelReader
 from gradparity._shards.shard import Shard, Shards, shard_of, size_of
-from gradparity._tolerance.optimizers import Settings, read_settings, summarize_state, unwrapped
+from gradparity._tolerance.optimizers import (
+    OptimizerSettings,
+    read_settings,
+    summarize_state,
+    unwrapped,
+)
 
 _EVALUATED = (
     "Between updates, calls in training mode change BatchNorm's statistics. Those calls were not "
@@ -189,7 +194,7 @@ class _RankWatcher(Watcher):
         self._graphs_before = compat.compiled_graphs()
         self._between = Recorded()
         self._update_line = ""
-        self._settings: Mapping[str, Settings] = {}
+        self._settings: Mapping[str, OptimizerSettings] = {}
         self._random_at_step = random_state(torch.device("cpu"))
         self._overflowed = False
 

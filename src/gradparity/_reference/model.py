@@ -18,7 +18,7 @@ from gradparity._shards.compat import cloned, is_plain, is_quantized
 from gradparity._shards.plain import PlainModel
 from gradparity._shards.reader import ParamFacts
 from gradparity._tolerance.noise import Tensors
-from gradparity._tolerance.optimizers import Settings, States, read_settings, unwrapped
+from gradparity._tolerance.optimizers import OptimizerSettings, States, read_settings, unwrapped
 
 Hook = Literal["after_backward", "after_step"]
 _ADAPTIVE = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "NAdam", "RAdam", "RMSprop")
@@ -84,8 +84,8 @@ class ReferenceModel(ABC):
         """Whether each element's update depends on that element alone, and steadily so."""
         return all(map(_is_well_conditioned, self.optimization.optimizers))
 
-    def settings(self) -> dict[str, Settings]:
-        by_id: dict[int, Settings] = {}
+    def settings(self) -> dict[str, OptimizerSettings]:
+        by_id: dict[int, OptimizerSettings] = {}
         for optimizer in self.optimization.optimizers:
             by_id |= read_settings(unwrapped(optimizer))
         return {name: by_id[id(p)] for name, p in self.plain.params.items() if id(p) in by_id}

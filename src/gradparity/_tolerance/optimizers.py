@@ -31,17 +31,17 @@ States = Mapping[str, Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
-class Settings:
+class OptimizerSettings:
     """How an optimizer was set for one parameter as it stepped."""
 
     classes: tuple[str, ...]
     """The optimizer's class and those that it derives from."""
     values: Mapping[str, Any]
 
-    def is_same_algorithm(self, other: "Settings") -> bool:
+    def is_same_algorithm(self, other: "OptimizerSettings") -> bool:
         return self.classes[0] in other.classes or other.classes[0] in self.classes
 
-    def is_same_code(self, other: "Settings") -> bool:
+    def is_same_code(self, other: "OptimizerSettings") -> bool:
         is_fused_alike = bool(self.values.get("fused")) == bool(other.values.get("fused"))
         return self.classes == other.classes and is_fused_alike
 
@@ -79,7 +79,7 @@ def unwrapped(optimizer: Any) -> Any:
     return optimizer
 
 
-def read_settings(optimizer: Any) -> dict[int, Settings]:
+def read_settings(optimizer: Any) -> dict[int, OptimizerSettings]:
     """The settings of each tensor that the optimizer holds, by the tensor's id."""
     classes = tuple(
         # Not `__qualname__`, which a class loses when it travels to the ranks by value.
@@ -90,14 +90,14 @@ def read_settings(optimizer: Any) -> dict[int, Settings]:
     # torchao keeps its switch for stochastic rounding outside the groups. There is no standard name
     # for such a switch, so this goes by the word. It matters only for parameters below fp32.
     rounding = {k: v for k, v in vars(optimizer).items() if "stochastic" in k and type(v) is bool}
-    found: dict[int, Settings] = {}
+    found: dict[int, OptimizerSettings] = {}
     for group in optimizer.param_groups:
         # Schedulers and users keep notes of their own in the groups, beside these.
         keys = [key for key in getattr(optimizer, "defaults", ()) if key in group]
         plain = {key: _as_plain(group[key]) for key in keys}
         values = {key: value for key, value in plain.items() if value is not None}
-        fine = Settings(classes, values)
-        coarse = Settings(classes, rounding | values)
+        fine = OptimizerSettings(classes, values)
+        coarse = OptimizerSettings(classes, rounding | values)
         found |= {id(p): coarse if p.dtype.itemsize < 4 else fine for p in group["params"]}
     return found
 
@@ -122,7 +122,9 @@ def _cuts_blocks(local: Tensor, slot: Slot) -> bool:
     return not has_whole_rows and isinstance(size, int) and local.shape[-1] % size != 0
 
 
-def settings_differences(actual: Settings, expected: Settings) -> list[Difference]:
+def settings_differences(
+    actual: OptimizerSettings, expected: OptimizerSettings
+) -> list[Difference]:
     keys = (actual.values.keys() & expected.values.keys()) - _SWITCHES
     if not actual.values.get("weight_decay") and not expected.values.get("weight_decay"):
         keys -= {"decoupled_weight_decay"}

@@ -115,7 +115,7 @@ class ValueTolerance:
     """The epsilon of a dtype in which both sides compute, but with other kernels."""
     factor_roundings: int = 1
     """How many roundings can add up to a common factor."""
-    own_eps: float = 0.0
+    reference_eps: float = 0.0
     """The epsilon of the dtype in which the reference computes."""
     has_failed: bool = False
     """Whether the stage fails whatever this rule finds, so that a search would only cost time."""
@@ -269,7 +269,7 @@ class ValueTolerance:
         """
         samples = self.noise.samples(tensor.name, _BEFORE_SEARCH)
         quietest = min((sample.noise for sample in samples), default=0.0)
-        rounding = _MEAN_ROUNDING * self.own_eps * tensor.distance.size
+        rounding = _MEAN_ROUNDING * self.reference_eps * tensor.distance.size
         return self._judge(tensor, min(_LEFT_BY_JUMPS * quietest, rounding), samples)
 
     def _without_jumps(self, perturbations: Sequence[Perturbation], tensor: _Pending) -> Verdict:
