@@ -1,5 +1,6 @@
 """A mixture of experts whose rows travel by all-to-all, with DTensor and with local experts."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -8,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed._functional_collectives import all_to_all_single_autograd
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel as DDP
@@ -15,9 +17,11 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import gradparity as gp
 from catalogue import models
 from catalogue import parallel as p
+from catalogue.as_program import check_as_program
 from catalogue.correct import LIKE_BF16, PLAIN_ADAM
+from catalogue.entries import on_mlp
 from catalogue.layers import summed
-from kit.checks import check_mlp, failure, verdict
+from kit.checks import check_mlp, exempted, failure, verdict
 
 EXPERTS, CHOSEN = 4, 2
 
@@ -121,6 +125,46 @@ def test_experts_gradients_are_a_mean_over_all_data_ranks(wrapper, rest):
     report = failure(check, partial(wrapper, divides=False), **rest)
     assert verdict(report) == ("grad", "experts.weight", "scaled"), report
     assert report.findings[0].factor == pytest.approx(2, rel=0.02)
+
+
+def on_a_mesh_of_its_own(model, ctx, spoil=lambda grad: grad):
+    """The check is told of no axis `ep`, as it never is for a program."""
+    size = dist.get_world_size()
+    shape = (2, 2) if size > 1 else (1, 1)
+    mesh = init_device_mesh(ctx.device.type, shape, mesh_dim_names=("dp", "ep"))
+    model.experts.register_full_backward_pre_hook(lambda module, grads: (spoil(grads[0]),))
+    return as_dtensors(model, replace(ctx, mesh=mesh, dp_size=size), mp_policy=p.BF16)
+
+
+@pytest.mark.parametrize("run", [gp.check_parity, check_as_program])
+def test_an_exchange_of_rows_is_seen_without_its_axis(run):
+    """An expert adds up the ranks' rows in bfloat16, where the reference adds them in fp32."""
+
+    def check(wrapper):
+        arguments = on_mlp(wrapper, Mixture, lambda *_: torch.randn(32, 16), steps=1, world_size=4)
+        return run(**arguments | {"reference": LIKE_BF16})
+
+    assert exempted(check(on_a_mesh_of_its_own), "other_kernels")
+
+    def halve_on_one_rank(grad):
+        return grad / 2 if dist.get_rank() == 3 else grad
+
+    report = failure(check, partial(on_a_mesh_of_its_own, spoil=halve_on_one_rank))
+    assert verdict(report)[:2] == ("grad", "experts.weight"), report
+
+
+def test_a_reduction_by_all_to_all_is_no_exchange_of_rows():
+    def reduce(name, grad):
+        received = grad.new_empty(2, *grad.shape)
+        dist.all_to_all_single(received, torch.stack([grad, grad]))
+        grad.copy_(received.bfloat16().mean(0))
+
+    def loss_fn(model, x):
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return models.squared(model, x)
+
+    report = failure(check_mlp, p.by_hand(loss_fn, reduce), loss_fn=loss_fn)
+    assert verdict(report)[::2] == ("grad", "precision"), report
 
 
 def test_one_experts_halved_gradient_shows_in_bfloat16():

@@ -420,7 +420,7 @@ def pass_mismatch(findings: Sequence[Finding], attempt: Attempt) -> PassMismatch
         attempt.done.drew_numbers
         and not attempt.has_right_loss
         and has_no_cause
-        and (is_cut or mixes_rows or replay.ranks_compile or layout.axes.get("ep", 1) > 1)
+        and (is_cut or mixes_rows or replay.ranks_compile or replay.ranks_exchange_rows)
     )
     return PassMismatch(findings, replay, may_be_masks)
 

@@ -28,7 +28,7 @@ from gradparity._checker.first_pass import comparable, first_pass
 from gradparity._checker.gradients import judge_grads, value_rule, with_zeros
 from gradparity._checker.readings import LEAST_GAP
 from gradparity._checker.repeats import CannotRepeat, Passes, repeats_in
-from gradparity._checker.replay import Reading, StepReplay, units_for
+from gradparity._checker.replay import Reading, StepReplay, exchange_rows, units_for
 from gradparity._checker.scorecard import Mismatch
 from gradparity._errors import CannotCheck, HealthCheckError
 from gradparity._reference.passes import Pass, Start, add_remainder
@@ -194,6 +194,7 @@ def _replay(passes: Passes, starts: Sequence[Start], reading: Reading) -> StepRe
         arithmetic=replace(check.reference.arithmetic, units=units_for(check, dtype, compiles)),
         ranks_with_loss=(),
         ranks_compile=compiles,
+        ranks_exchange_rows=exchange_rows(check, passes.events),
         earlier=passes.state.fingerprints,
     )
 

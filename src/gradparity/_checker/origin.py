@@ -106,7 +106,7 @@ def _sides(replay: StepReplay, traces: Sequence[Trace]) -> Iterator[Sides]:
     layout = check.layout
     is_cut = (
         layout.world_size > layout.dp_size
-        or layout.axes.get("ep", 1) > 1
+        or replay.ranks_exchange_rows
         or check.overrides.forward_backward
         or replay.reading.is_joined
     )
@@ -122,6 +122,7 @@ def _sides(replay: StepReplay, traces: Sequence[Trace]) -> Iterator[Sides]:
             layout=layout,
             micro_batches=len(start.micro_batches),
             is_cut=is_cut,
+            ranks_exchange_rows=replay.ranks_exchange_rows,
         )
 
 

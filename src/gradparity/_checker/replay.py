@@ -47,6 +47,8 @@ class StepReplay:
     arithmetic: Arithmetic
     ranks_with_loss: Sequence[int]
     ranks_compile: bool
+    ranks_exchange_rows: bool
+    """Whether a rank computes on the rows of other data ranks, as an expert does."""
     earlier: Tensors
     """The fingerprints of the gradients of the step before."""
     repeats_itself: bool | None = None
@@ -182,7 +184,7 @@ class StepReplay:
             self.reading.is_joined
             or self.reading.sums_otherwise
             or layout.world_size > layout.dp_size
-            or layout.axes.get("ep", 1) > 1  # an expert gets the rows of all ranks at once
+            or self.ranks_exchange_rows
             or self.ranks_compile
             or (device.type == "cuda" and torch.backends.cudnn.benchmark)
         )
@@ -209,7 +211,16 @@ def replay_of(check: Check, state: State, events: Sequence[BackwardDone]) -> Ste
         arithmetic=replace(arithmetic, units=units_for(check, dtype, compiles)),
         ranks_with_loss=[rank for rank, event in enumerate(events) if event.loss is not None],
         ranks_compile=compiles,
+        ranks_exchange_rows=exchange_rows(check, events),
         earlier=state.fingerprints,
+    )
+
+
+def exchange_rows(check: Check, events: Sequence[BackwardDone]) -> bool:
+    """By the mesh's own word, or by an all-to-all of the model's. A program names no axis."""
+    calls = (call for event in events for call in event.recorded.issued)
+    return check.layout.axes.get("ep", 1) > 1 or any(
+        call.moves_rows and len(call.ranks) > 1 for call in calls
     )
 
 

@@ -38,6 +38,7 @@ class Sides:
     micro_batches: int
     is_cut: bool
     """Whether the ranks may split, stage or scale the pass in a way of their own."""
+    ranks_exchange_rows: bool
     _allowed: dict[tuple[Site, bool], float] = field(default_factory=dict)
 
     @cached_property
@@ -243,7 +244,7 @@ class Sides:
         is_alike = self.values[site].form == "whole" and counts == {
             self.reference.calls[site.module]
         }
-        return site.side == "input" or not is_alike or self.layout.axes.get("ep", 1) > 1
+        return site.side == "input" or not is_alike or self.ranks_exchange_rows
 
     def _is_shown_right(self, site: Site) -> bool:
         if (found := self.values.get(site)) is None:

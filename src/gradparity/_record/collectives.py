@@ -192,6 +192,7 @@ def _summarize(call: Call) -> Launch:
         peer=call.peer,
         tag=call.tag,
         source=stack.source_line(),
+        moves_rows=call.kind == "all_to_all" and stack.is_in_forward(),
     )
     return Launch(
         index=tick(),

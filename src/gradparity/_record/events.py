@@ -72,6 +72,7 @@ class Issued(NamedTuple):
     tag: int = 0
     source: str = ""
     unit: str | None = None  # the FSDP unit that it serves, since equal sizes would hide a mix-up
+    moves_rows: bool = False  # an all-to-all inside a module's forward, as in expert parallel
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,12 @@ def serves_data_parallel() -> bool:
     return False
 
 
+def is_in_forward() -> bool:
+    """Whether the collective being launched is inside the call of a module."""
+    calls = _outwards(sys._getframe(1))
+    return any(frames.role(frame.f_code) is Role.MODULE_CALL for frame in calls)
+
+
 def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
