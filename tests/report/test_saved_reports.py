@@ -138,6 +138,8 @@ UNREADABLE = {
     "report has no 'findings'": edited(lambda d: d.pop("findings")),
     "report has no 'checked'": edited(lambda d: d.update(version=2, caveats={}, exemptions=[])),
     "report has no 'caveats'": edited(lambda d: d.update(version=2)),
+    r"findings\[1\].ranks must": edited(lambda d: d["findings"][1].update(ranks=[-1])),
+    "findings.1.step has the wrong type": edited(lambda d: d["findings"][1].update(step="0")),
     r"findings\[1\].step must be a whole": edited(lambda d: d["findings"][1].update(step=-1)),
     r"findings\[1\].step": edited(lambda d: d["findings"][1].update(step="first")),
     "it compares step -1": edited(lambda d: d["comparisons"][1].update(step=-1)),

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from gradparity._nested import leaves
 from gradparity._wording import name_dtype
 
 if TYPE_CHECKING:
@@ -78,6 +79,7 @@ def read_report(kind: type["Report"], content: bytes, source: str) -> "Report":
                 raise ValueError(f"report has no {field.name!r}")
         # Not strict, which lets it read "NaN", and the 1 that other tools make of 1.0.
         report = msgspec.convert(document, kind, strict=False, dec_hook=_read_dtype)
+        _require_as_written(report, document)
         _require_consistent(report)
     except (ValueError, msgspec.ValidationError) as error:
         raise _damaged(source, str(error)) from None
@@ -114,12 +116,22 @@ def _parse(content: bytes, source: str) -> object:
         raise _damaged(source, f"it is cut short, or is not JSON ({error})") from None
 
 
+def _require_as_written(report: "Report", document: dict[str, Any]) -> None:
+    """Nothing may have been read as another type, such as a number from a string."""
+    given = leaves(_as_plain(document))
+    for place, value in leaves(_as_plain(report)).items():
+        if given.get(place, value) != value:
+            raise ValueError(f"{'.'.join(map(str, place))} has the wrong type")
+
+
 def _require_consistent(report: "Report") -> None:
     if len(report.losses) != len(report.reference_losses):
         raise ValueError("losses and reference_losses differ in length")
     if not len(report.sharding) == len(report.collectives) == len(report.memory):
         raise ValueError("sharding, collectives and memory differ in their number of ranks")
     for index, finding in enumerate(report.findings):
+        if any(rank < 0 for rank in finding.ranks):
+            raise ValueError(f"findings[{index}].ranks must be whole numbers, 0 or more")
         if finding.step < 0:
             raise ValueError(f"findings[{index}].step must be a whole number, 0 or more")
     for comparison in report.comparisons:
