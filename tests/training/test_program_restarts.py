@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from gradparity import Restart
+from gradparity import ParityError, Restart, check_training
 from kit.programs import fails, join, mlp, own_part, passes, reconstruct, rows, update
 
 
@@ -126,3 +126,28 @@ def test_fsdp2_is_resharded_by_a_distributed_checkpoint():
             )
 
     passes(train, restart=Restart(after=1, world_size=4))
+
+
+def test_only_a_weight_whose_rate_differs_has_lost_its_schedule():
+    def train(ctx):
+        join(ctx)
+        torch.manual_seed(0)
+        net = mlp().to(ctx.device)
+        model = DistributedDataParallel(net)
+        optimizer = torch.optim.SGD([{"params": net[i].parameters()} for i in (0, 2)], 0.1)
+        first = 0
+        if ctx.restarted:
+            first, weights = torch.load(ctx.folder / f"{ctx.rank}.pt")
+            net.load_state_dict(weights)
+            optimizer.param_groups[0]["lr"] = 0.3
+            optimizer.param_groups[1]["weight_decay"] = 0.3
+        for step in range(first, 3):
+            reconstruct(model, own_part(ctx, step).to(ctx.device)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            torch.save((step + 1, net.state_dict()), ctx.folder / f"{ctx.rank}.pt")
+
+    with pytest.raises(ParityError) as caught:
+        check_training(train, restart=Restart(after=2))
+    blamed = {f.name: "schedule was lost" in f.detail for f in caught.value.report.findings}
+    assert blamed == {"0.weight": True, "0.bias": True, "2.weight": False, "2.bias": False}

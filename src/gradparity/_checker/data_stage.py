@@ -230,7 +230,7 @@ def _fault(
         return fault("duplicated_data", detail)
     if not is_partial and (detail := rows.other_size()):
         failure = fault("other_data", detail)
-        failure.subjects = {"batch size"}
+        failure.subjects = {("batch size", "")}
         return failure
     if has_left_own_rows and not (own.drew_in_loop and handed.has_batches):
         detail = rows.difference()

@@ -103,12 +103,12 @@ def _explained(finding: Finding, is_weight: bool, same_as: int | None) -> Findin
 
 def after_restart(failure: Mismatch) -> list[Finding]:
     """Says what a failure in a later stage means, given that all was well before the restart."""
-    if "batch size" in failure.subjects:  # That follows from another number of ranks.
+    if ("batch size", "") in failure.subjects:  # That follows from another number of ranks.
         return failure.findings
     findings = []
     for finding in failure.findings:
         lost = _LOST.get(finding.stage) or _LOST.get(finding.cause)
-        if lost is None and "lr" in failure.subjects:
+        if lost is None and ("lr", finding.name) in failure.subjects:
             lost = "the schedule"
         if lost is not None:
             finding = replace(finding, detail=f"{lost} was lost in the restart: {finding.detail}")

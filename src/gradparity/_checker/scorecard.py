@@ -62,8 +62,8 @@ class Mismatch(Exception):
         """Whether dropout's masks, which the reference may be unable to draw, could explain it."""
         self.line = ""
         """Where in a program it arose, if not where its stage was run."""
-        self.subjects: set[str] = set()
-        """The settings that differ, such as "lr" or "batch size"."""
+        self.subjects: set[tuple[str, str]] = set()
+        """The settings that differ, such as "lr", each with its weight's name if it has one."""
         self.findings = list(findings)
 
 

@@ -223,7 +223,7 @@ class UpdateCheck:
         try:
             self.card.fail(Mismatch([by_name[r.name] for r in results if r.name in by_name]))
         except Mismatch as failure:
-            failure.subjects = {each.key for _, _, each in differences if each.is_setting}
+            failure.subjects = {(each.key, n) for _, n, each in differences if each.is_setting}
             self._score_failure(update.step, results, by_name)
             raise
         return results
