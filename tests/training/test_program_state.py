@@ -3,6 +3,7 @@
 import copy
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -264,3 +265,14 @@ def test_replicas_along_a_model_axis_may_not_part_by_a_write(moment, is_clamped)
 
     train = program(wrap=wrap, batch=lambda ctx, number: rows(number), step=step)
     assert fails(train, moment, "replicas_differ", step=0).name == "2.bias"
+
+
+def test_weights_from_an_unseeded_generator_of_numpy():
+    def build():
+        model = mlp()
+        model[0].weight.data.copy_(torch.from_numpy(np.random.default_rng().normal(size=(16, 8))))
+        return model
+
+    passes(program(build))
+    unsynced = partial(DistributedDataParallel, init_sync=False)
+    assert fails(program(build, unsynced), "setup", "replicas_differ").name == "0.weight"

@@ -4,12 +4,15 @@ Nothing here is undone: a process that is watched runs one program, and is then 
 """
 
 import multiprocessing
+import os
+import random
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial, wraps
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any, TypeGuard
 
@@ -279,6 +282,22 @@ def is_transforming() -> bool:
         or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
         or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
     )
+
+
+def seed_numpys_entropy(seed: int) -> None:
+    """An unseeded `default_rng()` then draws alike in the reference and on rank 0, as torch does.
+
+    A loader's workers keep the system's entropy, or they would all draw the same.
+    """
+    if "numpy" not in sys.modules:
+        return
+    seeded = random.Random(seed)
+    pid = os.getpid()
+
+    def seeding(entropy: Callable[[int], int]) -> Callable[[int], int]:
+        return lambda bits: seeded.getrandbits(bits) if os.getpid() == pid else entropy(bits)
+
+    wrap(import_module("numpy.random.bit_generator"), "randbits", seeding)
 
 
 def holder_of(tensors: Mapping[str, Tensor]) -> nn.Module:

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradparity._compat import uncompiled
 from gradparity._drivers import compat
+from gradparity._drivers.marks import Flow, flow_of
 from gradparity._record.stack import script_line
 from gradparity._shards.digests import digest
 from gradparity._sources import Draw, DrawId
@@ -36,8 +37,8 @@ class DrawListener(Protocol):
     def follows_values(self) -> bool:
         """Whether it wants `on_function`."""
 
-    def on_function(self, func: Any, args: Any, kwargs: Any, result: Any, id_: Any) -> None:
-        """After each of torch's functions. `id_` is the `DrawId` of one that draws, or `None`."""
+    def on_function(self, flow: Flow, id_: DrawId | None) -> None:
+        """After each of torch's functions. Only one that draws has an `id_`."""
 
     def on_draw(
         self, make: Callable[[], tuple[Any, DrawId, Draw | None]], has_any_size: bool
@@ -59,7 +60,7 @@ class Draws(TorchFunctionMode):
             return self._draw(func, args, kwargs)
         result = func(*args, **kwargs)
         if self._listener.follows_values():
-            self._listener.on_function(func, args, kwargs, result, None)
+            self._listener.on_function(flow_of(func, args, kwargs, result, is_draw=False), None)
         return result
 
     @uncompiled
@@ -71,7 +72,7 @@ class Draws(TorchFunctionMode):
             state = states[-1 if getattr(result, "is_cuda", False) else 0]
             id_ = DrawId(digest(state), generator is None or generator is torch.default_generator)
             if self._listener.follows_values():
-                self._listener.on_function(func, args, kwargs, result, id_)
+                self._listener.on_function(flow_of(func, args, kwargs, result, is_draw=True), id_)
             return result, id_, _by_row(func, args, kwargs, result, id_)
 
         if compat.is_transforming():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from gradparity._compat import is_compiler_running
 from gradparity._diagnosis.trace import is_within
 from gradparity._drivers import compat
+from gradparity._drivers.copies import Copies, Copy
 from gradparity._events import ModelKey, Naming
 from gradparity._options import Setup
 from gradparity._reference.recipe import parameters_of
@@ -53,6 +54,7 @@ class Models:
     """Only the models that have one are read. The ranks choose them, and the reference is told."""
     names: Names = field(default_factory=Names)
     collection: nn.Module = field(default_factory=_Collection)
+    copies: Copies = field(default_factory=Copies)
     _found: list[_Model] = field(default_factory=list)
     _known: WeakSet[nn.Module] = field(default_factory=WeakSet)
     _made: WeakKeyDictionary[nn.Module, None] = field(default_factory=WeakKeyDictionary)
@@ -80,7 +82,7 @@ class Models:
             self._add(compat.holder_of({f"param{i}": p for i, p in enumerate(loose)}), _LOOSE)
 
     def note_made(self, module: nn.Module) -> None:
-        if module not in self._known and not is_compiler_running():
+        if module not in self._known and type(module) is not Copy and not is_compiler_running():
             self._made.setdefault(module)
 
     def add_idle(self) -> None:
@@ -99,14 +101,25 @@ class Models:
         for model in self._found[known:]:
             model.is_idle = True
 
+    def add_copies(self, step: int) -> None:
+        """Adds the lists and dicts in which the program keeps copies of a model's weights."""
+        self.copies.catch_up(retires=True)
+        roots = [model.root for model in self._found]
+        taken = (tensor for root in roots for tensor in (*root.parameters(), *root.buffers()))
+        for copy in self.copies.find(self._covers_a_model, taken, step):
+            number = copy.origin.line.rpartition(":")[2].partition(" ")[0]
+            self._add(copy, f"copy_from_line_{number}")
+            self._found[-1].is_idle = True
+
     def _has_weights(self, module: nn.Module) -> bool:
         """Whether it has parameters, or buffers in the shapes of a trained model's.
 
         An average may keep its weights as buffers. Other buffers, as a metric's, rightly differ.
         """
-        if has_parameters(module):
-            return True
-        shapes = Counter(tuple(buffer.shape) for buffer in module.buffers())
+        return has_parameters(module) or self._covers_a_model(list(module.buffers()))
+
+    def _covers_a_model(self, tensors: Collection[Tensor]) -> bool:
+        shapes = Counter(tuple(tensor.shape) for tensor in tensors)
         for model in self._found:
             trained = [slot for slot in model.reader.slots().values() if slot.trained.requires_grad]
             if trained and Counter(tuple(slot.full_shape()) for slot in trained) <= shapes:
@@ -237,6 +250,8 @@ class Models:
         parameters: frozenset[Any] = frozenset(name[len(path) :].lstrip(".") for name in aliases)
         if kind == _LOOSE:  # Their names say nothing, and a flat partition must match no other.
             parameters = frozenset((n, s.value().shape) for n, s in reader.slots().items())
+        elif isinstance(root, Copy):
+            parameters = frozenset((kind, root.origin.step, name) for name in reader.buffers())
         elif not parameters:
             parameters = frozenset(reader.buffers())
         if kind is None:

@@ -18,7 +18,7 @@ from gradparity._compat import TorchChanged
 from gradparity._diagnosis.trace import Trace, TracedPass, tracing, uncompiled_if
 from gradparity._drivers import without_gpu
 from gradparity._drivers.calls import Arguments, without_unused_outputs
-from gradparity._drivers.compat import fork_workers_by_default, scaler_state
+from gradparity._drivers.compat import fork_workers_by_default, scaler_state, seed_numpys_entropy
 from gradparity._drivers.gradients import Read
 from gradparity._drivers.models import copied
 from gradparity._drivers.sources import RankSources
@@ -114,6 +114,7 @@ def run_watched(
 ) -> Ended:
     # Apart, as under torchrun, but so that the reference starts like rank 0.
     seed_all(derive_seed(task.seed, "program", ctx.rank), ctx.device)
+    seed_numpys_entropy(derive_seed(task.seed, "entropy", ctx.rank))
     sys.argv[1:] = []
     replaced = join_our_ranks(ctx)
     if ctx.device.type == "cpu":

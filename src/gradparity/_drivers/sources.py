@@ -13,6 +13,8 @@ from gradparity._drivers import first_values
 from gradparity._drivers.draws import Draws
 from gradparity._drivers.handover import DrawHandover, LoaderHandover
 from gradparity._drivers.loaders import LoaderPass, Loaders, ReadLog
+from gradparity._drivers.marks import Flow
+from gradparity._drivers.models import Models
 from gradparity._reference.following import Lead, Width
 from gradparity._sources import Draw, DrawId, Handed
 
@@ -22,6 +24,7 @@ Make = Callable[[], tuple[Any, DrawId, Draw | None]]
 class WatchedProgram(Protocol):
     device: torch.device
     step: int
+    models: Models
 
     def is_between_calls(self) -> bool: ...
 
@@ -62,10 +65,10 @@ class WatchedSources(ABC):
             self._program.forget_draws()
 
     def follows_values(self) -> bool:
-        return False
+        return self._program.models.copies.follows_values()
 
-    def on_function(self, func: Any, args: Any, kwargs: Any, result: Any, id_: Any) -> None:
-        first_values.follow(func, args, kwargs, result, id_)
+    def on_function(self, flow: Flow, id_: DrawId | None) -> None:
+        self._program.models.copies.follow(flow)
 
     def on_draw(self, make: Make, has_any_size: bool) -> Any:
         # Before there is an optimizer, draws make weights and whole data sets.
@@ -127,8 +130,10 @@ class FollowedSources(WatchedSources):
         self._draws = DrawHandover(width, self.handed)
         self._taken_in = -1
 
-    def follows_values(self) -> bool:
-        return not self._program.step
+    def on_function(self, flow: Flow, id_: DrawId | None) -> None:
+        super().on_function(flow, id_)
+        if not self._program.step:
+            first_values.follow(flow, id_)
 
     def on_loader(self, loader: Any) -> None:
         with self.reading():

@@ -155,6 +155,7 @@ class Watcher(ABC):
         return sum(map(float, self.window.losses)) / self.gradients.loss_scale()
 
     def take_changes(self) -> dict[str, Shard]:
+        self.models.copies.catch_up(retires=False)
         return self.weights.take(self.models.weights()) | self.buffers.take(self.models.buffers())
 
     def note_changes(self) -> None:
@@ -453,6 +454,7 @@ class Watcher(ABC):
         self._stepping.enter_context(self.aside())
         self.models.add_trained_by(optimizer)
         self.models.add_idle()
+        self.models.add_copies(self.step)
         self._begin_if_due(None)
         self.window.phase = Phase.STEPPING
         held = self.models.held_by(optimizer)

@@ -25,6 +25,7 @@ from gradparity._reference.following import RankCall, Width
 from gradparity._reference.model import Hook, ReferenceModel
 from gradparity._reference.recipe import Optimization
 from gradparity._reference.wrapped import WrappedModel, whole
+from gradparity._shards.assemble import same_bits
 from gradparity._shards.compat import cloned, is_dtensor, is_plain, local_part
 from gradparity._shards.names import Names
 from gradparity._shards.reader import ParamFacts, Slot
@@ -122,6 +123,8 @@ class FoundReference(ReferenceModel):
     is_program: bool = True
     _twins: dict[int, Any] = field(default_factory=dict)
     _has_stepped: bool = False
+    _stepped_buffers: Tensors = field(default_factory=dict)
+    """Those that the optimizer's step has changed, as its hook may change an average."""
 
     @classmethod
     def of(cls, program: PausedProgram, own: OwnUpdate, device: torch.device) -> FoundReference:
@@ -152,6 +155,7 @@ class FoundReference(ReferenceModel):
         self.can_repeat_update = not _holds_others(own.optimizer)
         self.optimization = Optimization([self._twin()] if self.can_repeat_update else [])
         self._has_stepped = False
+        self._stepped_buffers = {}
 
     def facts(self) -> Mapping[str, ParamFacts]:
         return self.own.facts
@@ -159,7 +163,7 @@ class FoundReference(ReferenceModel):
     def has_hook(self, hook: Hook) -> bool:
         if hook == "after_backward":
             return bool(self.own.clippings or self.own.written_buffers)
-        return self.next is not None and bool(self.next.changed)
+        return bool(self._stepped_buffers or (self.next is not None and self.next.changed))
 
     def run_hook(self, hook: Hook, step: int, random: RandomState | None) -> None:
         """Clipping is done again. Of the program's other code we have only what it changed."""
@@ -167,7 +171,9 @@ class FoundReference(ReferenceModel):
             self.plain.load_buffers(self.own.written_buffers)
             for clipping in self.own.clippings:
                 self._clip(clipping)
-        elif self.next is not None:
+            return
+        self.plain.load_buffers(self._stepped_buffers)
+        if self.next is not None:
             self.plain.load_params(self.next.changed)
             self.plain.load_buffers(self.next.changed)
 
@@ -207,7 +213,13 @@ class FoundReference(ReferenceModel):
         for twin in self.optimization.optimizers:
             twin.state.clear()
         self._has_stepped = True
+        before = self.plain.buffers()
         self.program.run_update(grads, skipped)
+        self._stepped_buffers = {
+            name: buffer
+            for name, buffer in self.plain.buffers().items()
+            if name in before and not same_bits(buffer, before[name])
+        }
 
     def _clip(self, clipping: Clipping) -> None:
         params: list[Tensor] = [self.plain.params[name] for name in clipping.names]

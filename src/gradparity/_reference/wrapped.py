@@ -95,7 +95,7 @@ class WrappedModel(PlainModel):
         """`buffers` are those that the ranks have too. `earlier` is that of the update before."""
         super().__init__(model, names, device)
         self._read_slots = read_slots
-        self._shared_buffers = buffers
+        self._shared_buffers = set(buffers) - self.transient_buffers()
         self.judged: Collection[str] = ()
         """The parameters whose gradients a replay gives."""
         slots: Mapping[str, Slot] = read_slots()
