@@ -97,7 +97,7 @@ def test_an_average_that_a_restart_loses():
     assert first.name.startswith("copy_from_line_")
 
 
-def in_a_list(ctx, share=lambda ctx: 0.1, keeps=lambda rank: True, apart=False):
+def in_a_list(ctx, share=lambda ctx, step: 0.1, keeps=lambda rank: True, apart=False):
     join(ctx)
     torch.manual_seed(ctx.rank * apart)
     net = mlp(nn.BatchNorm1d(16)).to(ctx.device)
@@ -109,7 +109,7 @@ def in_a_list(ctx, share=lambda ctx: 0.1, keeps=lambda rank: True, apart=False):
         optimizer.step()
         optimizer.zero_grad()
         for average, param in zip(kept, net.parameters(), strict=False):
-            average.lerp_(param.data, share(ctx))
+            average.sub_(share(ctx, step) * (average - param.data))
 
 
 def test_an_average_in_a_list():
@@ -117,7 +117,15 @@ def test_an_average_in_a_list():
     assert fails(partial(in_a_list, apart=True), "buffer", step=0).ranks == (1,)
     on_first_rank = partial(in_a_list, keeps=lambda rank: rank == 0)
     passes(on_first_rank)
-    fails(partial(on_first_rank, share=by_world_size), "buffer", step=0)
+    fails(partial(on_first_rank, share=lambda ctx, step: by_world_size(ctx)), "buffer", step=0)
+
+
+def test_an_average_may_start_apart_only_if_no_more_than_a_rounding_of_that_stays():
+    def warming_up(first):
+        return partial(in_a_list, share=lambda ctx, step: 0.1 if step else first, apart=True)
+
+    passes(warming_up(1.0))
+    assert fails(warming_up(0.9999), "buffer", step=0).ranks == (1,)
 
 
 def with_lists_for_logs(ctx):

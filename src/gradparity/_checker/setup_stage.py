@@ -28,7 +28,8 @@ from gradparity._shards.names import join
 from gradparity._shards.quantized import quantized_again
 from gradparity._shards.reader import ParamFacts
 from gradparity._shards.shard import Shards
-from gradparity._tolerance.compare import compare, eps
+from gradparity._tolerance.compare import compare, eps, first_bound
+from gradparity._tolerance.distance import gap
 from gradparity._tolerance.values import exactly
 from gradparity._wording import name_dtype, some
 
@@ -350,14 +351,23 @@ def unless_read(
 
 
 def _is_overwritten(check: Check, after: Gathered, finding: Finding, idle: Container[str]) -> bool:
-    if len(after[finding.name].replicas) > 1:
+    value, *others = (replica.tensor for replica in after[finding.name].replicas)
+    if not all(_is_copy(other, value) for other in others):
         return False
     if finding.cause != "first_values":
         return True
     # The reference has had the ranks' value since, so only a copy of a trained weight is safe.
-    value = after[finding.name].replicas[0].tensor
     trained = (p for name, p in check.reference.plain.params.items() if name not in idle)
-    return any(same_bits(value, param.detach()) for param in trained)
+    return any(_is_copy(value, param.detach()) for param in trained)
+
+
+def _is_copy(copy: Tensor, original: Tensor) -> bool:
+    """`average -= 1.0 * (average - weight)` leaves a rounding of what the average was."""
+    if same_bits(copy, original):
+        return True
+    if copy.shape != original.shape or not original.is_floating_point():
+        return False
+    return gap({"": copy.to(original.device)}, {"": original}) <= first_bound(original.dtype)
 
 
 def _other_first_values(
