@@ -191,3 +191,49 @@ def test_an_average_that_a_hook_of_the_optimizer_updates():
     passes(program(optim=partial(optim, share=lambda: 0.1), steps=3), 2)
     slow = partial(optim, share=lambda: 0.1 / torch.distributed.get_world_size())
     fails(program(optim=slow), "buffer", step=0)
+
+
+def test_an_average_in_a_tuple_and_updates_that_fill_another():
+    def train(ctx, share):
+        join(ctx)
+        torch.manual_seed(0)
+        model = DistributedDataParallel(mlp().to(ctx.device))
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+        weights = [param.detach() for param in model.parameters()]
+        kept = tuple(weight.clone() for weight in weights)
+
+        def update(step):
+            reconstruct(model, own_part(ctx, step).to(ctx.device)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            torch._foreach_lerp_(kept, weights, share(ctx))
+            return torch.tensor(step)
+
+        print(tuple(map(update, range(3))))
+
+    passes(partial(train, share=lambda ctx: 0.1))
+    fails(partial(train, share=by_world_size), "buffer", step=0)
+
+
+@pytest.mark.parametrize("blend", [in_place, with_new_tensors])
+def test_a_whole_average_of_sharded_weights_that_begins_by_copying(blend):
+    def train(ctx, share):
+        join(ctx)
+        torch.manual_seed(0)
+        model = mlp().to(ctx.device)
+        kept = copy.deepcopy(model.state_dict())
+        fully_shard(model, mesh=init_device_mesh(ctx.device.type, (ctx.world_size,)))
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+        for step in range(4):
+            reconstruct(model, own_part(ctx, step).to(ctx.device)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            whole = {name: weight.full_tensor() for name, weight in model.state_dict().items()}
+            if step < 2:
+                for name, weight in whole.items():
+                    kept[name].copy_(weight)
+            else:
+                blend(kept, whole, share(ctx))
+
+    passes(partial(train, share=lambda ctx: 0.1))
+    fails(partial(train, share=by_world_size), "buffer", step=2)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 from torch import Tensor, nn
 
@@ -32,7 +33,8 @@ class Origin(NamedTuple):
     step: int
 
 
-class _Mark(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Mark:
     origin: Origin | None
     """`None` for a weight itself."""
     written: int
@@ -77,9 +79,12 @@ class Copies:
     """Only those from before the second update count, so that memory stays flat with the steps."""
 
     _step: int | None = 0
-    """How many updates this process has begun, or `None` once no new copy counts."""
+    """0 until this process's first update, then 1, and `None` once no new copy counts."""
     _numbers: Iterator[int] = field(default_factory=count)
+    _marks: WeakSet[_Mark] = field(default_factory=WeakSet)
+    """Those of the copies that are alive."""
     _origins: set[Origin] = field(default_factory=set)
+    """Those of the copies that were found, which stay copies whatever goes into them."""
     _kept: list[Copy] = field(default_factory=list)
 
     def follows_values(self) -> bool:
@@ -94,15 +99,23 @@ class Copies:
         origin = self._origin_of(flow.inputs)
         for storage in flow.written:
             mark = getattr(storage, _MARK, None)
-            if mark is None or mark.origin is not None:
-                setattr(storage, _MARK, origin and _Mark(origin, next(self._numbers)))
+            if mark is not None and (mark.origin is None or mark.origin in self._origins):
+                continue
+            mark = None
+            if origin is not None:
+                mark = _Mark(origin, next(self._numbers))
+                self._marks.add(mark)
+            setattr(storage, _MARK, mark)
 
     def _origin_of(self, inputs: Iterable[Tensor]) -> Origin | None:
         # A tensor without dimensions is a rate, unless it is a weight's own.
         marks = [_mark(tensor) for tensor in inputs if tensor.dim() or _mark(tensor)]
+        earlier = {mark.origin for mark in marks if mark and mark.origin}
+        if found := earlier & self._origins:
+            return min(found)
         if not marks or None in marks:
             return None
-        if earlier := [mark.origin for mark in marks if mark and mark.origin]:
+        if earlier:
             return min(earlier)
         if self._step is None:
             return None
@@ -115,13 +128,15 @@ class Copies:
         if self._step is None:
             return []
         self._step = 1 if step == 0 else None
-        storages = {id(storage_of(tensor)) for tensor in taken}
+        free = set(self._marks).difference(map(_mark, taken))
+        if not free:  # The search takes a third of a second, with transformers imported.
+            return []
         found = []
         for container in sorted(self._containers(), key=lambda each: (each.origin, each.written)):
             tensors = container.tensors.values()
-            is_free = storages.isdisjoint(id(storage_of(tensor)) for tensor in tensors)
-            if is_free and container.origin not in self._origins and is_whole(tensors):
-                self._origins.add(container.origin)
+            marks = set(map(_mark, tensors))
+            if marks <= free and container.origin not in self._origins and is_whole(tensors):
+                self._origins.update(mark.origin for mark in marks if mark and mark.origin)
                 found.append(Copy(container))
         self._kept += found
         return found
@@ -139,22 +154,26 @@ class Copies:
                 self._kept.remove(copy)
 
     def _containers(self) -> list[_Container]:
-        # By type, since isinstance() would wake lazy proxies.
         everything = gc.get_objects()
         ours = {id(vars(each)["_buffers"]) for each in everything if type(each) is Copy}
-        dicts = [each for each in everything if issubclass(type(each), dict)]
-        lists = [each for each in everything if type(each) is list or type(each) is tuple]
-        found = [_read(id(each), dict.values(each)) for each in dicts if id(each) not in ours]
-        found += [_read(id(each), each) for each in lists]
+        # By type, since isinstance() would wake lazy proxies.
+        containers = (each for each in everything if issubclass(type(each), dict | list | tuple))
+        found = (_read(id(each), _values(each)) for each in containers if id(each) not in ours)
         return [container for container in found if container is not None]
 
 
-def _read(id_: int, values: Collection[Any]) -> _Container | None:
-    if not values or not issubclass(type(next(iter(values))), Tensor):
-        return None
+def _values(container: Any) -> list[Any]:
+    """In one step, since another thread may be changing it."""
+    if issubclass(type(container), dict):
+        return list(dict.values(container))
+    # Unlike a loop, this can read a tuple that a generator is still filling.
+    return gc.get_referents(container)[::-1]
+
+
+def _read(id_: int, values: list[Any]) -> _Container | None:
     first = None
     tensors: dict[str, Tensor] = {}
-    for place, value in enumerate(list(values)):
+    for place, value in enumerate(values):
         if not issubclass(type(value), Tensor) or value.requires_grad:
             return None
         mark = _mark(value)
