@@ -5,12 +5,13 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed._functional_collectives as funcol
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from gradparity import Restart
+from gradparity import Options, Restart
 from kit.programs import fails, join, mlp, own_part, passes, program, reconstruct
 
 
@@ -237,3 +238,28 @@ def test_a_whole_average_of_sharded_weights_that_begins_by_copying(blend):
 
     passes(partial(train, share=lambda ctx: 0.1))
     fails(partial(train, share=by_world_size), "buffer", step=2)
+
+
+def test_tensors_without_values_do_not_stop_the_search():
+    kept = []
+
+    def optim(model):
+        kept.append([param.detach().clone() for param in model.parameters()])
+        escaped = []
+        torch.vmap(lambda row: (escaped.append(row), row)[1])(torch.ones(2, 2))
+        kept.extend([escaped, nn.LazyLinear(2).double()])
+        return torch.optim.AdamW(model.parameters(), 0.01)
+
+    passes(program(optim=optim))
+
+
+@pytest.mark.cpu_only
+def test_following_values_waits_for_no_collective():
+    def build():
+        groups = [torch.distributed.new_group() for _ in range(2)]
+        groups = groups[::-1] if torch.distributed.get_rank() else groups
+        sums = [funcol.all_reduce(torch.ones(2), "sum", group) for group in groups]
+        print(sums[0] + sums[1])
+        return mlp()
+
+    passes(program(build), options=Options(timeout=20))

@@ -314,6 +314,11 @@ def is_ordinary(value: object) -> TypeGuard[Tensor]:
     return value.layout == torch.strided and not (value.is_meta or value.is_nested)
 
 
+def has_storage(tensor: Tensor) -> bool:
+    """One that has escaped from `vmap` looks ordinary, and has none."""
+    return is_ordinary(tensor) and bool(torch._C._has_storage(tensor))
+
+
 def on_new_modules(notify: Callable[[nn.Module], None]) -> None:
     """Calls `notify` for each module that gets a parameter or a buffer, and for each copy."""
 

@@ -15,6 +15,7 @@ from weakref import WeakSet
 
 from torch import Tensor, nn
 
+from gradparity._drivers import compat
 from gradparity._drivers.marks import Flow, storage_of
 from gradparity._record.stack import script_line
 from gradparity._shards.compat import local_part, own_buffers
@@ -108,8 +109,7 @@ class Copies:
             setattr(storage, _MARK, mark)
 
     def _origin_of(self, inputs: Iterable[Tensor]) -> Origin | None:
-        # A tensor without dimensions is a rate, unless it is a weight's own.
-        marks = [_mark(tensor) for tensor in inputs if tensor.dim() or _mark(tensor)]
+        marks = [_mark(tensor) for tensor in inputs if not _is_rate(tensor)]
         earlier = {mark.origin for mark in marks if mark and mark.origin}
         if found := earlier & self._origins:
             return min(found)
@@ -185,6 +185,10 @@ def _read(id_: int, values: list[Any]) -> _Container | None:
 
 def _mark(tensor: Tensor) -> _Mark | None:
     return getattr(storage_of(tensor), _MARK, None)
+
+
+def _is_rate(tensor: Tensor) -> bool:
+    return compat.is_ordinary(tensor) and not tensor.dim() and _mark(tensor) is None
 
 
 def _local(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from gradparity._drivers import compat
-from gradparity._nested import tensors_in
 from gradparity._shards.compat import local_part
 
 _OVERWRITING = ("copy_", "fill_", "zero_", "constant_")
@@ -24,11 +23,10 @@ class Flow(NamedTuple):
 
 def flow_of(func: Any, args: Any, kwargs: Any, result: Any, is_draw: bool) -> Flow:
     name = getattr(func, "__name__", "")
-    outputs = [args[0]] if name == "__setitem__" else tensors_in(result)
+    outputs = [args[0]] if name == "__setitem__" else _tensors([result])
     if not outputs or compat.is_transforming():
         return Flow([], [])
-    # The second argument of `__deepcopy__` holds all that has been copied before.
-    inputs = tensors_in(args[0] if name == "__deepcopy__" else (args, kwargs))
+    inputs = _tensors([*args, *kwargs.values()])
     if name == "__get__":
         return Flow(inputs, [])
     is_in_place = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
@@ -44,10 +42,17 @@ def flow_of(func: Any, args: Any, kwargs: Any, result: Any, is_draw: bool) -> Fl
 
 
 def storage_of(tensor: Tensor) -> Any:
-    local = local_part(tensor)
-    return local.untyped_storage() if compat.is_ordinary(local) else None
+    # A wait of ours could block ranks that launch their collectives in different orders.
+    local = local_part(tensor, waits=False)
+    return local.untyped_storage() if compat.has_storage(local) else None
+
+
+def _tensors(values: list[Any]) -> list[Tensor]:
+    """torch takes them singly or in flat lists. What is nested deeper may be a whole data set."""
+    lists = (value if isinstance(value, list | tuple) else [value] for value in values)
+    return [item for items in lists for item in items if isinstance(item, Tensor)]
 
 
 def _is_all_of_its_storage(tensor: Tensor) -> bool:
     storage = storage_of(tensor)
-    return storage is not None and local_part(tensor).nbytes == storage.nbytes()
+    return storage is not None and local_part(tensor, waits=False).nbytes == storage.nbytes()

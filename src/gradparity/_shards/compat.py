@@ -212,12 +212,12 @@ def is_plain(tensor: Tensor) -> bool:
     return type(local) in (Tensor, nn.Parameter)
 
 
-def local_part(tensor: Any) -> Any:
-    """What this rank holds, still of its own subclass."""
+def local_part(tensor: Any, waits: bool = True) -> Any:
+    """What this rank holds, still of its own subclass. It `waits` for a collective's result."""
     if is_dtensor(tensor):
         tensor = tensor._local_tensor
     if is_instance(tensor, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
-        tensor = tensor.trigger_wait()
+        tensor = tensor.trigger_wait() if waits else tensor.elem
     return tensor
 
 
