@@ -59,9 +59,14 @@ class Draws(TorchFunctionMode):
         if _draws(func):
             return self._draw(func, args, kwargs)
         result = func(*args, **kwargs)
-        if self._listener.follows_values():
-            self._listener.on_function(flow_of(func, args, kwargs, result, is_draw=False), None)
+        self._follow(func, args, kwargs, result, None)
         return result
+
+    @uncompiled
+    def _follow(self, func: Any, args: Any, kwargs: Any, result: Any, id_: DrawId | None) -> None:
+        if self._listener.follows_values():
+            flow = flow_of(func, args, kwargs, result, is_draw=id_ is not None)
+            self._listener.on_function(flow, id_)
 
     @uncompiled
     def _draw(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -71,8 +76,7 @@ class Draws(TorchFunctionMode):
             result = func(*args, **kwargs)
             state = states[-1 if getattr(result, "is_cuda", False) else 0]
             id_ = DrawId(digest(state), generator is None or generator is torch.default_generator)
-            if self._listener.follows_values():
-                self._listener.on_function(flow_of(func, args, kwargs, result, is_draw=True), id_)
+            self._follow(func, args, kwargs, result, id_)
             return result, id_, _by_row(func, args, kwargs, result, id_)
 
         if compat.is_transforming():
