@@ -3,6 +3,8 @@
 torchrun --nproc-per-node 2 --master-addr 127.0.0.1 lightning_trainer.py
 """
 
+import os
+import sys
 import tempfile
 
 import lightning
@@ -48,3 +50,8 @@ with tempfile.TemporaryDirectory() as own:
 trainer, model = fit(epochs=3, callbacks=[BackboneFinetuning(unfreeze_backbone_at_epoch=1)])
 weights = trainer.strategy.all_gather(model.backbone.weight.detach())
 trainer.print("The thawed backbone differs between the ranks:", not torch.equal(*weights))
+
+# Now and then, gloo aborts a rank whose Python shuts down straight after a collective.
+torch.distributed.barrier()
+sys.stdout.flush()
+os._exit(0)
