@@ -148,6 +148,8 @@ def test_an_average_that_is_never_called():
 def test_an_average_may_start_wrong_only_if_it_is_overwritten_unread(start, cause):
     overwritten = partial(averaging, rate=lambda step: 0.1 if step else 1.0, **start)
     passes(overwritten)
+    nearly = partial(averaging, rate=lambda step: 0.1 if step else 0.99999, **start)
+    fails(nearly, "after_step", cause, step=0)
     fails(partial(averaging, **start), "after_step", cause, step=0)
     passes(partial(averaging, **start), 1, caveats=["unseen_state"])
 
